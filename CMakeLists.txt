@@ -1,0 +1,45 @@
+cmake_minimum_required(VERSION 3.25)
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" nybble_version "${version_line}")
+project(nybble VERSION ${nybble_version} LANGUAGES CXX)
+
+option(NYBBLE_PYTHON "Build the Python extension" OFF)
+option(NYBBLE_DEVELOPER "Build the tests, examples and benchmarks, with warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
+include(GNUInstallDirs)
+include(CMakePackageConfigHelpers)
+include(cmake/Highway.cmake)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+set(nybble_warnings -Wall -Wextra -Wno-missing-field-initializers -Wno-psabi
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>  # wrong about std::optional
+    $<$<BOOL:${NYBBLE_DEVELOPER}>:-Werror>)
+
+file(GLOB_RECURSE nybble_sources CONFIGURE_DEPENDS src/*.cpp)
+add_library(nybble SHARED ${nybble_sources})
+add_library(nybble::nybble ALIAS nybble)
+target_compile_features(nybble PUBLIC cxx_std_20)
+target_include_directories(nybble PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                         $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}> PRIVATE src)
+# Contraction would change the bits of numerics/, in users' code too. Without traps, its selects vectorise.
+target_compile_options(nybble PUBLIC -ffp-contract=off PRIVATE -fno-trapping-math -fno-strict-aliasing ${nybble_warnings})
+target_link_libraries(nybble PRIVATE $<BUILD_INTERFACE:nybble_highway> OpenMP::OpenMP_CXX)
+
+install(TARGETS nybble EXPORT nybbleTargets)
+install(DIRECTORY include/ TYPE INCLUDE)
+set(nybble_package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/nybble)
+install(EXPORT nybbleTargets NAMESPACE nybble:: DESTINATION ${nybble_package_dir})
+write_basic_package_version_file(nybbleConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+install(FILES cmake/nybbleConfig.cmake ${PROJECT_BINARY_DIR}/nybbleConfigVersion.cmake DESTINATION ${nybble_package_dir})
+
+if(NYBBLE_PYTHON)
+  add_subdirectory(python/bindings)
+endif()

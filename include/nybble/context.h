@@ -1,0 +1,25 @@
+#pragma once
+
+#include <memory_resource>
+
+#include "nybble/tensor.h"
+
+namespace nybble {
+
+/// Where an operation runs and where its results and scratch come from. `Context{}` is the CPU with its defaults.
+struct NYBBLE_API Context {
+  Device device;
+  /// Must outlive every tensor that it gave. Null means `default_allocator()`.
+  std::pmr::memory_resource* allocator = nullptr;
+  /// The most threads to use; 0 leaves it to OpenMP, and so to `torch.set_num_threads`. It never changes a result.
+  int threads = 0;
+
+  /// An uninitialised row-major tensor, aligned to 64 bytes.
+  [[nodiscard]] Tensor empty(const Shape& shape, DType dtype) const;
+};
+
+/// Host memory on huge pages. It keeps up to 256 MiB of freed blocks, because the page faults of a fresh block cost
+/// several times more than filling it.
+NYBBLE_API std::pmr::memory_resource* default_allocator();
+
+}  // namespace nybble

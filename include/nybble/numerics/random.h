@@ -1,0 +1,37 @@
+// The random bits of stochastic rounding: a pure function of a seed and an element's place, so that neither the
+// device nor the number of threads changes them.
+#pragma once
+
+#include "nybble/numerics/bits.h"
+
+namespace nybble::numerics {
+
+struct Random128 {
+  u32 x, y, z, w;
+};
+
+/// Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011).
+NYBBLE_INLINE Random128 philox(Random128 counter, u64 key) {
+  auto key_low = static_cast<u32>(key);
+  auto key_high = static_cast<u32>(key >> 32);
+#pragma GCC unroll 10
+  for (int round = 0; round < 10; ++round) {
+    const u32 x_high = static_cast<u32>((u64{0xD2511F53U} * counter.x) >> 32);
+    const u32 z_high = static_cast<u32>((u64{0xCD9E8D57U} * counter.z) >> 32);
+    counter = {z_high ^ counter.y ^ key_low, 0xCD9E8D57U * counter.z, x_high ^ counter.w ^ key_high,
+               0xD2511F53U * counter.x};
+    key_low += 0x9E3779B9U;
+    key_high += 0xBB67AE85U;
+  }
+  return counter;
+}
+
+inline constexpr int kElementsPerDraw = 16;
+
+/// One byte, lowest first, for each element of `row` from column `16 * run` on. Copies of one tensor that must
+/// round independently take different streams.
+NYBBLE_INLINE Random128 rounding_bits(u64 seed, u32 stream, u64 row, u32 run) {
+  return philox({run, static_cast<u32>(row), static_cast<u32>(row >> 32), stream}, seed);
+}
+
+}  // namespace nybble::numerics

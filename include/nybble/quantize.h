@@ -1,0 +1,40 @@
+// Quantization. Inputs are float32, bfloat16 or float16 with any strides, and results are the same bits on every
+// instruction set and with any number of threads.
+#pragma once
+
+#include "nybble/quantized_tensor.h"
+
+namespace nybble {
+
+/// The largest magnitude in `x`, as a float32 scalar. 0 if `x` is empty, NaN if it holds a NaN.
+NYBBLE_API Tensor amax(const Context& ctx, const TensorView& x);
+
+/// Delayed scaling: the scale comes from earlier steps, so an Inf or a NaN gets a NaN code instead of a NaN scale.
+/// It needs a scheme with one float32 scale a tensor.
+struct DelayedScale {
+  TensorView multiplier;           ///< one float32
+  std::optional<TensorView> amax;  ///< one float32, raised in place to the amax of the input
+};
+
+struct QuantizeOptions {
+  std::uint64_t seed = 0;  ///< of stochastic rounding; give each call its own
+  std::optional<DelayedScale> delayed;
+};
+
+NYBBLE_API QuantizedTensor quantize(const Context& ctx, const TensorView& x, const Scheme& scheme,
+                                    Axis axis = Axis::kRow, const QuantizeOptions& options = {});
+
+/// Both copies of `x`, each from the original values, in one pass (after one for amaxes, if a scheme needs it).
+NYBBLE_API QuantizedPair quantize_both(const Context& ctx, const TensorView& x, const Scheme& rowwise,
+                                       const Scheme& columnwise, const QuantizeOptions& options = {});
+
+/// The values that `q` stands for, computed in float32 and rounded to `dtype`. A Hadamard transform is undone.
+NYBBLE_API Tensor dequantize(const Context& ctx, const QuantizedTensor& q, DType dtype = DType::kFloat32);
+
+/// `q` with its last two dimensions exchanged. The scales follow their elements, so no value changes.
+NYBBLE_API QuantizedTensor transpose(const Context& ctx, const QuantizedTensor& q);
+
+/// The float32 factors that the global scale of `q` stands for, whatever its form.
+NYBBLE_API std::optional<Tensor> global_multiplier(const Context& ctx, const QuantizedTensor& q);
+
+}  // namespace nybble

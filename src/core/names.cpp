@@ -1,0 +1,42 @@
+#include "nybble/names.h"
+
+#include <algorithm>
+#include <cctype>
+#include <string>
+
+#include "nybble/delayed_scaling.h"
+#include "nybble/quantized_tensor.h"
+
+namespace nybble {
+
+std::size_t find_name(std::string_view argument, std::string_view name, std::span<const std::string_view> choices) {
+  const auto same_letter = [](unsigned char given, unsigned char known) { return std::tolower(given) == known; };
+  std::string known;
+  for (std::size_t i = 0; i < choices.size(); ++i) {
+    if (std::ranges::equal(name, choices[i], same_letter)) {
+      return i;
+    }
+    known.append(i == 0 ? "" : ", ").append(choices[i]);
+  }
+  throw ValueError("unknown ", argument, " '", name, "', expected one of: ", known);
+}
+
+#define NYBBLE_NAMES(Enum, ...)                                 \
+  template <>                                                   \
+  NYBBLE_API std::span<const std::string_view> names<Enum>() {  \
+    static constexpr std::string_view kNames[] = {__VA_ARGS__}; \
+    return kNames;                                              \
+  }
+
+NYBBLE_NAMES(AmaxAlgorithm, "max", "most_recent")
+NYBBLE_NAMES(Axis, "row", "column")
+NYBBLE_NAMES(DType, "float32", "bfloat16", "float16", "uint8")
+NYBBLE_NAMES(ExponentRounding, "up", "down", "nearest")
+NYBBLE_NAMES(Format, "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "e4m3b15", "e2m3", "e3m2", "e2m1", "e8m0")
+NYBBLE_NAMES(FourOverSix, "off", "mae", "mse")
+NYBBLE_NAMES(GlobalForm, "amax", "multiplier", "divisor")
+NYBBLE_NAMES(GlobalScope, "none", "tensor", "row")
+NYBBLE_NAMES(Rounding, "nearest", "stochastic")
+NYBBLE_NAMES(ScaleRule, "exact", "pow2", "up", "floor", "even", "nvfp4", "nvfp4_torchao")
+
+}  // namespace nybble

@@ -1,0 +1,27 @@
+#include <algorithm>
+
+#include "cpu/backend.h"
+#include "cpu/parallel.h"
+
+namespace nybble::cpu {
+
+void update_delayed_scale(const Context& /*ctx*/, const TensorView& history, const TensorView& multiplier, float target,
+                          AmaxAlgorithm algorithm) {
+  const std::span amaxes(history.as<float>(), history.count());
+  const float newest = amaxes[0];
+  if (numerics::magnitude_bits(newest) == 0) {
+    return;
+  }
+  const DefaultFloatMode mode;
+  int largest = 0;  // signed, because baseline x86 vectorises that
+  for (const float amax : amaxes.first(algorithm == AmaxAlgorithm::kMax ? amaxes.size() : 1)) {
+    largest = std::max(largest, static_cast<int>(numerics::magnitude_bits(amax)));
+  }
+  std::shift_left(amaxes.begin(), amaxes.end(), 1);
+  amaxes.back() = newest;
+  amaxes.front() = 0;
+  float& value = *multiplier.as<float>();
+  value = numerics::next_multiplier(value, numerics::from_bits(largest), target);
+}
+
+}  // namespace nybble::cpu

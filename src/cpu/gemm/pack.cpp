@@ -1,0 +1,249 @@
+// Decodes an operand into panels. Values pass through a buffer in L1, so no decoded copy of it is ever in memory.
+#include "cpu/gemm/job.h"
+#include "cpu/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/gemm/pack.cpp"
+#include <hwy/foreach_target.h>
+
+#include "cpu/gemm/families-inl.h"
+#include "cpu/simd/decode-inl.h"
+#include "cpu/simd/read-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace nybble::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr Index kVectorBytes = HWY_MAX_BYTES;
+constexpr Index kStageBytes = 16384;
+
+bool runs_across_lines(const GemmInput& x) {
+  return x.q ? x.transposed : x.plain.col_stride != 1 && x.plain.row_stride == 1;
+}
+
+/// `region` is in the orientation of the operand's memory. `T` is float, BFloat16, or u8 for bare E2M1 codes.
+template <class T>
+void stage(const GemmInput& x, Region region, T* out, Index width) {
+  if constexpr (sizeof(T) == 1) {
+    const QuantizedMatrix& q = *x.q;  // NOLINT(bugprone-unchecked-optional-access)
+    for (Index row = 0; row < region.rows; ++row) {
+      const u8* codes = q.codes_at(region.row + row, region.col);
+      for (Index col = 0; col < width; col += kChunk) {
+        hn::Store(load_codes<true>(codes, col, region.cols - col), kU8, out + row * width + col);
+      }
+    }
+  } else if (x.q) {
+    decode_region(*x.q, region, x.in_values, out, width);
+  } else {
+    read_region(runs_across_lines(x) ? x.plain.transposed() : x.plain, region, out, width);
+  }
+}
+
+/// Starts fetching the region that will be staged next. Its rows are too short for the hardware to follow.
+void prefetch(const GemmInput& x, Region region) {
+  const Matrix plain = runs_across_lines(x) ? x.plain.transposed() : x.plain;
+  if (!x.q && plain.col_stride != 1) {
+    return;
+  }
+  const void* first =
+      x.q ? static_cast<const void*>(x.q->codes_at(region.row, region.col)) : plain.at(region.row, region.col);
+  const Index stride = x.q ? x.q->row_bytes : plain.row_stride * size_of(plain.dtype);
+  const Index bytes = x.q ? (x.q->is_packed() ? region.cols / 2 : region.cols) : region.cols * size_of(plain.dtype);
+  for (Index row = 0; row < region.rows; ++row) {
+    for (Index byte = 0; byte < bytes + 63; byte += 64) {
+      __builtin_prefetch(static_cast<const std::byte*>(first) + row * stride + byte, 0, 2);
+    }
+  }
+}
+
+template <class T>
+void zero_rows(T* staged, Index first, Index last, Index width) {
+  std::memset(static_cast<void*>(staged + first * width), 0, (last - first) * width * sizeof(T));
+}
+
+/// For an operand whose memory runs along its lines: words are there already, and only have to be transposed.
+template <class T>
+void pack_along(const GemmInput& x, Region region, const PanelLayout& layout, std::byte* panel) {
+  HWY_ALIGN T staged[kStageBytes / sizeof(T)];
+  const Index words = layout.words(region.cols);
+  const Index width = round_up(words * 4 / static_cast<Index>(sizeof(T)), kChunk);
+  for (Index line = 0; line < region.rows; line += kLanes, panel += layout.bytes) {
+    const Index lines = std::min(kLanes, region.rows - line);
+    prefetch(x, {region.row + line + kLanes, region.col, std::min(kLanes, x.rows - region.row - line - kLanes),
+                 region.cols});
+    stage(x, {region.row + line, region.col, lines, region.cols}, staged, width);
+    zero_rows(staged, lines, kLanes, width);
+    for (Index word = 0; word < words; word += kLanes) {
+      U32s square[kLanes];
+#pragma GCC unroll 16
+      for (Index i = 0; i < kLanes; ++i) {
+        square[i] = hn::Load(kU32, pointer_cast<const u32>(staged + i * width) + word);
+      }
+      transpose_square(square);
+#pragma GCC unroll 16
+      for (Index i = 0; i < kLanes; ++i) {
+        hn::Store(square[i], kU32, pointer_cast<u32>(panel + (word + i) * kVectorBytes));
+      }
+    }
+  }
+}
+
+/// One word for each of `kLanes` columns, from as many rows as a word holds.
+template <class T>
+HWY_INLINE U32s interleave_rows(const T* first, Index width) {
+  if constexpr (sizeof(T) == 4) {
+    return hn::Load(kU32, pointer_cast<const u32>(first));
+  } else {
+    using Bits = hwy::MakeUnsigned<T>;
+    const hn::Rebind<Bits, hn::ScalableTag<u32>> tag;
+    const auto row = [&](Index i) HWY_ATTR {
+      return hn::PromoteTo(kU32, hn::Load(tag, pointer_cast<const Bits>(first + i * width)));
+    };
+    if constexpr (sizeof(T) == 2) {
+      return hn::Or(row(0), hn::ShiftLeft<16>(row(1)));
+    } else {
+      return hn::Or(hn::Or3(row(0), hn::ShiftLeft<8>(row(1)), hn::ShiftLeft<16>(row(2))), hn::ShiftLeft<24>(row(3)));
+    }
+  }
+}
+
+/// For an operand whose memory runs across its lines: lanes are there already, and rows have to be interleaved.
+template <class T>
+void pack_across(const GemmInput& x, Region region, const PanelLayout& layout, std::byte* panels) {
+  constexpr Index kPerWord = 4 / sizeof(T);
+  constexpr Index kBandWords = kStageBytes / (4 * kMaxPackLines);
+  constexpr Index kBand = kBandWords * kPerWord;
+  HWY_ALIGN T staged[kStageBytes / sizeof(T)];
+  const Index width = round_up(region.rows, kChunk);
+  const Index words = layout.words(region.cols);
+  for (Index word = 0; word < words; word += kBandWords) {
+    const Index first = word * kPerWord;
+    const Index present = std::clamp<Index>(region.cols - first, 0, kBand);
+    const Index band_words = std::min(kBandWords, words - word);
+    prefetch(x, {region.col + first + kBand, region.row, std::min(kBand, x.depth - region.col - first - kBand),
+                 region.rows});
+    stage(x, {region.col + first, region.row, present, region.rows}, staged, width);
+    zero_rows(staged, present, band_words * kPerWord, width);
+    for (Index line = 0; line < region.rows; line += kLanes) {
+      u32* out = pointer_cast<u32>(panels + line / kLanes * layout.bytes + word * kVectorBytes);
+      for (Index i = 0; i < band_words; ++i) {
+        hn::Store(interleave_rows(staged + i * kPerWord * width + line, width), kU32, out + i * kLanes);
+      }
+    }
+  }
+}
+
+/// The scale of each line of one panel in each period.
+void pack_scales(const GemmInput& x, Region region, Index period, float* HWY_RESTRICT out) {
+  const Index periods = ceil_div(region.cols, period);
+  if (!x.q || !x.on_partial_sums) {
+    std::fill_n(out, periods * kLanes, 1.0F);
+    return;
+  }
+  const QuantizedMatrix& q = *x.q;
+  const ScaleReader scales(q);
+  Index of_line[kLanes];
+  for (Index lane = 0; lane < kLanes; ++lane) {
+    const Index line = region.row + std::min(lane, region.rows - 1);
+    of_line[lane] = x.transposed ? q.scale_index(0, line) : q.scale_index(line, 0);
+  }
+  for (Index i = 0; i < periods; ++i, out += kLanes) {
+    const Index depth = region.col + i * period;
+    const Index of_period = x.transposed ? q.scale_index(depth, 0) : q.scale_index(0, depth);
+    for (Index lane = 0; lane < kLanes; ++lane) {
+      out[lane] = scales[of_line[lane] + of_period];
+    }
+  }
+}
+
+/// Turns a panel of E2M1 codes into integers. Where the scales of every line differ by a few doublings at most, those
+/// go into the integers too, and the micro-kernel then scales once instead of once a block.
+[[maybe_unused]] void finish_int8(const GemmInput& x, Side side, Index depth, const PanelLayout& layout,
+                                  std::byte* panel) {
+  HWY_ALIGN static constexpr u8 kTwiceValuePlus12[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+  const U8s table = hn::LoadDup128(kU8, kTwiceValuePlus12);
+  const Index periods = ceil_div(depth, layout.period);
+  auto* scales = pointer_cast<std::int32_t>(panel + layout.scales);
+  // By now a subnormal scale can only belong to a block of zeros, which folds with any other.
+  const auto is_zero = [](I32s scale) HWY_ATTR {
+    return hn::Eq(hn::And(scale, hn::Set(kI32, numerics::kInfBits)), hn::Zero(kI32));
+  };
+
+  I32s lowest = hn::Set(kI32, hwy::LimitsMax<std::int32_t>());
+  I32s highest = hn::Zero(kI32);
+  for (Index i = 0; i < periods; ++i) {
+    const I32s scale = hn::Load(kI32, scales + i * kLanes);
+    lowest = hn::IfThenElse(is_zero(scale), lowest, hn::Min(lowest, scale));
+    highest = hn::Max(highest, scale);
+  }
+  lowest = hn::Min(lowest, highest);
+  const bool folded = x.power_of_two_scales &&
+                      hn::AllTrue(kI32, hn::Le(hn::Sub(highest, lowest), hn::Set(kI32, Int8Family::kMaxFold << 23)));
+  *pointer_cast<bool>(panel + layout.folded) = folded;
+
+  const U32s offset = hn::BitCast(kU32, hn::Set(kU8, Int8Family::kOffset));
+  I32s total = hn::Zero(kI32);
+  u8* values = pointer_cast<u8>(panel);
+  for (Index i = 0; i < periods; ++i) {
+    const I32s own = hn::Load(kI32, scales + i * kLanes);
+    const I32s scale = folded ? lowest : own;
+    const U32s doublings = hn::BitCast(kU32, hn::IfThenZeroElse(is_zero(own), hn::ShiftRight<23>(hn::Sub(own, scale))));
+    const U8s recentre = hn::Sub(side == Side::kA ? hn::BitCast(kU8, offset) : hn::Zero(kU8),
+                                 hn::BitCast(kU8, hn::Shl(hn::Set(kU32, 0x0C0C0C0C), doublings)));
+    I32s excess = hn::Zero(kI32);
+    for (Index word = 0; word < layout.period / 4; ++word, values += kVectorBytes) {
+      const U32s unsigned_values = hn::BitCast(kU32, hn::TableLookupBytes(table, hn::Load(kU8, values)));
+      const U8s integers = hn::Add(hn::BitCast(kU8, hn::Shl(unsigned_values, doublings)), recentre);
+      hn::Store(integers, kU8, values);
+      excess = Int8Family::add_products(offset, hn::BitCast(kU32, integers), excess);
+    }
+    total = hn::Add(total, excess);
+    hn::Store(hn::Neg(excess), kI32, pointer_cast<std::int32_t>(panel + layout.corrections) + i * kLanes);
+    const F32s halved = hn::Mul(hn::BitCast(kF32, hn::IfThenZeroElse(is_zero(scale), scale)), hn::Set(kF32, 0.5F));
+    hn::Store(hn::BitCast(kI32, halved), kI32, scales + i * kLanes);
+  }
+  hn::Store(hn::Neg(total), kI32, pointer_cast<std::int32_t>(panel + layout.total_correction));
+}
+
+template <class T>
+void pack_as(const GemmInput& x, Side side, Region region, const PanelLayout& layout, std::byte* panels) {
+  if (runs_across_lines(x)) {
+    pack_across<T>(x, region, layout, panels);
+  } else {
+    pack_along<T>(x, region, layout, panels);
+  }
+  for (Index line = 0; layout.period != 0 && line < region.rows; line += kLanes, panels += layout.bytes) {
+    pack_scales(x, {region.row + line, region.col, std::min(kLanes, region.rows - line), region.cols}, layout.period,
+                pointer_cast<float>(panels + layout.scales));
+    if constexpr (sizeof(T) == 1) {
+      finish_int8(x, side, region.cols, layout, panels);
+    }
+  }
+}
+
+void pack(const GemmInput& x, Side side, Region region, const PanelLayout& layout, std::byte* panels) {
+  if (layout.family == Family::kFloat32) {
+    pack_as<float>(x, side, region, layout, panels);
+  } else if (layout.family == Family::kBFloat16) {
+    if constexpr (kHasDotProducts) {
+      pack_as<BFloat16>(x, side, region, layout, panels);
+    }
+  } else if constexpr (kHasInt8) {
+    pack_as<u8>(x, side, region, layout, panels);
+  }
+}
+
+void read_vector(const Matrix& x, float* out) { read_region(x, {0, 0, 1, x.cols}, out, round_up(x.cols, 64)); }
+
+}  // namespace
+}  // namespace nybble::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace nybble::cpu {
+
+Pack* pack_kernel() { return NYBBLE_KERNEL(pack); }
+ReadVector* read_vector_kernel() { return NYBBLE_KERNEL(read_vector); }
+
+}  // namespace nybble::cpu
+#endif

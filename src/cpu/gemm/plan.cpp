@@ -1,0 +1,181 @@
+#include "cpu/gemm/plan.h"
+
+#include <algorithm>
+
+namespace nybble::cpu {
+namespace {
+
+using numerics::u32;
+
+constexpr Index kWordsPerPanel = 256;
+
+/// Bounds on the binary exponents of an operand's scales. Both include 0, so they also bound any subset of them.
+struct ScaleRange {
+  int lowest = 0;
+  int highest = 0;
+  bool powers_of_two = true;
+};
+
+// Zero and NaN scales have no exponent, and come out right in any kernel.
+ScaleRange range_of(std::span<const float> scales) {
+  u32 lowest = numerics::to_bits(1.0F);
+  u32 highest = lowest;
+  u32 mantissas = 0;
+  for (const float scale : scales) {
+    const u32 bits = numerics::magnitude_bits(scale);
+    const bool counts = bits != 0 && bits <= numerics::kInfBits;
+    lowest = std::min(lowest, counts ? bits : lowest);
+    highest = std::max(highest, counts ? bits : highest);
+    mantissas |= counts ? numerics::to_bits(scale) & (numerics::kMantissaMask | numerics::kSignBit) : 0;
+  }
+  return {static_cast<int>(lowest >> 23) - 127, static_cast<int>(highest >> 23) - 127, mantissas == 0};
+}
+
+bool is_zero_block(const QuantizedMatrix& q, Index scale_row, Index scale_col) {
+  const auto end = [](Index block, int shift, Index size) { return std::min((block + 1) << shift, size); };
+  const u32 magnitude = numerics::spec(q.scheme.format).sign_bit() - 1;
+  const Index first_col = scale_col << q.col_shift;
+  const Index cols = end(scale_col, q.col_shift, q.cols) - first_col;
+  u32 seen = 0;
+  for (Index row = scale_row << q.row_shift; row < end(scale_row, q.row_shift, q.rows); ++row) {
+    if (q.is_packed() && cols % 2 != 0) {
+      seen |= q.code(row, first_col + cols - 1);
+    }
+    std::uint8_t bytes = 0;
+    for (const std::uint8_t byte : std::span(q.codes_at(row, first_col), q.is_packed() ? cols / 2 : cols)) {
+      bytes |= byte;
+    }
+    seen |= q.is_packed() ? bytes | (bytes >> 4) : bytes;
+  }
+  return (seen & magnitude) == 0;
+}
+
+ScaleRange range_of_e8m0(const QuantizedMatrix& q) {
+  const std::span codes(static_cast<const std::uint8_t*>(static_cast<const void*>(q.scales)),
+                        q.scale_rows * q.scale_cols);
+  // Wrapping by one moves code 0 out of the minimum, and NaN out of the maximum.
+  std::uint8_t below = 126;
+  std::uint8_t above = 128;
+  std::uint8_t smallest = 127;
+  for (const std::uint8_t code : codes) {
+    below = std::min(below, static_cast<std::uint8_t>(code - 1));
+    above = std::max(above, static_cast<std::uint8_t>(code + 1));
+    smallest = std::min(smallest, code);
+  }
+  ScaleRange range{below - 126, above - 128};
+  // Blocks of zeros have code 0 too, and they are common.
+  for (Index i = 0; smallest == 0 && i < std::ssize(codes); ++i) {
+    if (codes[i] == 0 && !is_zero_block(q, i / q.scale_cols, i % q.scale_cols)) {
+      range.lowest = -127;
+      break;
+    }
+  }
+  return range;
+}
+
+ScaleRange range_of(const GemmInput& x) {
+  if (!x.q) {
+    return {-24, 24};  // room for ordinary values beside the other operand's scales
+  }
+  const QuantizedMatrix& q = *x.q;
+  if (!q.scheme.scale_format) {
+    return range_of({static_cast<const float*>(static_cast<const void*>(q.scales)),
+                     static_cast<std::size_t>(q.scale_rows * q.scale_cols)});
+  }
+  if (q.scheme.scale_format == Format::kE8M0) {
+    return range_of_e8m0(q);
+  }
+  ScaleRange global;
+  if (q.globals != nullptr) {
+    const Index last = q.first_line + (q.axis == Axis::kRow ? q.rows : q.cols) - 1;
+    global = range_of({q.globals, static_cast<std::size_t>(q.one_global ? 1 : last / q.lines_per_global + 1)});
+    if (q.global_form == GlobalForm::kDivisor) {
+      global = {-global.highest - 1, -global.lowest};
+    }
+  }
+  return {global.lowest - 22, global.highest + 9, false};  // FP8 block scales, and an amax's division by the range
+}
+
+// Whether every value, product and sum stays a normal number when the scales are applied apart from the elements.
+// The bfloat16 instruction flushes subnormals, and a product of two scales could leave float32's range.
+bool is_moderate(ScaleRange a, ScaleRange w) { return a.lowest + w.lowest >= -100 && a.highest + w.highest <= 80; }
+
+bool blocks_follow_sum(const GemmInput& x) {
+  const QuantizedMatrix& q = *x.q;  // NOLINT(bugprone-unchecked-optional-access)
+  return (q.axis == Axis::kColumn) == x.transposed || (q.scheme.block.across == q.scheme.block.along && q.one_global);
+}
+
+bool fits_bfloat16(const GemmInput& x) { return x.q ? blocks_follow_sum(x) : x.plain.dtype == DType::kBFloat16; }
+
+bool fits_int8(const GemmInput& x) { return x.q && x.q->is_packed() && blocks_follow_sum(x); }
+
+Index block_length(const GemmInput& x) { return x.q ? x.q->scheme.block.along : Block::kWhole; }
+
+void place_scales(GemmInput& x, Family family, ScaleRange range) {
+  x.power_of_two_scales = range.powers_of_two;
+  if (family == Family::kFloat32) {
+    x.in_values = Scaling::kAll;
+  } else if (x.q && block_length(x) != Block::kWhole) {
+    // Bfloat16 has 8 significant bits: enough for an element's 4 times an FP8 scale's 4.
+    const bool exact = family == Family::kBFloat16 && (range.powers_of_two || x.q->scheme.scale_format.has_value());
+    x.in_values = exact ? Scaling::kBlock : Scaling::kNone;
+    x.on_partial_sums = !exact;
+  }
+}
+
+}  // namespace
+
+GemmPlan plan_gemm(GemmInput& a, GemmInput& w, const KernelTraits& traits) {
+  GemmPlan plan;
+  if (traits.has_int8 && fits_int8(a) && fits_int8(w)) {
+    plan.family = Family::kInt8;
+  } else if (traits.has_bfloat16 && fits_bfloat16(a) && fits_bfloat16(w)) {
+    plan.family = Family::kBFloat16;
+  }
+  const bool narrow = plan.family != Family::kFloat32;
+  const ScaleRange a_range = narrow ? range_of(a) : ScaleRange{};
+  const ScaleRange w_range = narrow ? range_of(w) : ScaleRange{};
+  if (!is_moderate(a_range, w_range)) {
+    plan.family = Family::kFloat32;
+  }
+  place_scales(a, plan.family, a_range);
+  place_scales(w, plan.family, w_range);
+
+  Index alignment = 64;
+  plan.period = plan.family == Family::kInt8 ? alignment : 0;
+  for (const GemmInput* x : {&a, &w}) {
+    alignment = std::max(alignment, block_length(*x));
+    if (x->on_partial_sums) {
+      plan.period = plan.period == 0 ? block_length(*x) : std::min(plan.period, block_length(*x));
+    }
+  }
+  const Index depth = std::max<Index>(a.depth, 1);
+  const Index panels = ceil_div(depth, kWordsPerPanel * elements_per_word(plan.family));
+  plan.panel_depth = round_up(ceil_div(depth, panels), alignment);
+  return plan;
+}
+
+void line_factors(const GemmInput& x, Family family, float* out) {
+  if (!x.q || family == Family::kFloat32) {
+    std::fill_n(out, x.rows, 1.0F);
+    return;
+  }
+  const QuantizedMatrix& q = *x.q;
+  const ScaleReader scales(q);
+  const float range = q.scheme.two_level_rule().range();
+  const auto factor = [&](Index line) {
+    if (q.scheme.block.along == Block::kWhole) {
+      return scales[q.scheme.block == Block::row() ? line : 0];
+    }
+    return q.globals != nullptr ? numerics::apply_global(1, q.global(line), q.global_form, range) : 1.0F;
+  };
+  if (q.one_global && q.scheme.block != Block::row()) {
+    std::fill_n(out, x.rows, factor(0));
+    return;
+  }
+  for (Index line = 0; line < x.rows; ++line) {
+    out[line] = factor(line);
+  }
+}
+
+}  // namespace nybble::cpu

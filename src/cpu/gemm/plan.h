@@ -1,0 +1,48 @@
+// Which micro-kernel a product runs on, and where each scale is applied.
+#pragma once
+
+#include "core/matrix.h"
+
+namespace nybble::cpu {
+
+/// A micro-kernel multiplies 32-bit words of one float32, two bfloat16 or four int8.
+enum class Family : std::uint8_t { kFloat32, kBFloat16, kInt8 };
+
+constexpr Index elements_per_word(Family family) { return Index{1} << static_cast<int>(family); }
+
+/// What the active target can do.
+struct KernelTraits {
+  Index lanes;        ///< and so rows in a packed panel
+  Index tile_panels;  ///< of `w`, in one register tile
+  bool has_bfloat16;
+  bool has_int8;
+};
+
+/// One operand, seen as `rows` lines of `depth` elements to sum over.
+struct GemmInput {
+  Matrix plain;  ///< in that orientation, unless the operand is quantized
+  std::optional<QuantizedMatrix> q;
+  bool transposed = false;  ///< whether the rows of `q` run across the lines
+  Index rows = 0;
+  Index depth = 0;
+
+  // The plan's choices. Scales that are in neither place multiply whole lines, in the epilogue.
+  Scaling in_values = Scaling::kNone;
+  bool on_partial_sums = false;
+  bool power_of_two_scales = false;
+};
+
+struct GemmPlan {
+  Family family = Family::kFloat32;
+  Index period = 0;       ///< elements in each partial sum that is scaled; 0 if none is
+  Index panel_depth = 0;  ///< elements that are summed from zero before they join the total
+};
+
+/// Chooses the narrowest family that holds both operands exactly, and completes them. Only shapes, schemes and the
+/// range of the scales enter into it, so the order of the sums does not depend on threads or tiles.
+GemmPlan plan_gemm(GemmInput& a, GemmInput& w, const KernelTraits& traits);
+
+/// Fills `out` with the factor that the epilogue owes each line.
+void line_factors(const GemmInput& x, Family family, float* out);
+
+}  // namespace nybble::cpu

@@ -1,0 +1,76 @@
+// What the quantizer's driver hands to its tile kernels.
+#pragma once
+
+#include <span>
+
+#include "core/matrix.h"
+
+namespace nybble::cpu {
+
+/// Tiles are a multiple of this wide, once padded, and start on a multiple of it.
+inline constexpr Index kTileAlignment = 64;
+
+/// An amax over more than a tile, which takes a pass of its own. Tiles raise `out` atomically.
+struct WideAmax {
+  float* out = nullptr;  ///< null if none is needed
+  Axis axis = Axis::kRow;
+  bool per_line = false;  ///< or else one for the tensor
+  bool hadamard = false;
+};
+
+struct QuantizeTarget {
+  QuantizedMatrix q;
+  WideAmax amax;
+  float largest_multiplier = numerics::kFloat32Max;
+  std::uint64_t seed = 0;
+  Index first_row = 0;  ///< of this matrix in its stack, to key the random bits
+  const float* delayed_multiplier = nullptr;
+  float* delayed_amax = nullptr;
+};
+
+struct TileJob {
+  Matrix x;
+  Region region;
+  Index width = 0;                  ///< `region.cols`, padded to whole blocks
+  Index height = 0;                 ///< `region.rows`, padded to whole runs if columns are transformed
+  const std::byte* next = nullptr;  ///< where the following tile starts, for prefetching
+  std::byte* workspace = nullptr;
+};
+
+/// The buffers that a tile needs, carved from one slab.
+struct TileWorkspace {
+  TileWorkspace(std::byte* slab, Index height, Index width) {
+    const Index elements = height * width;
+    const Index blocks = std::max(elements / 16 + width, height) + 64;
+    const auto take = [&](Index count) {
+      bytes += round_up(count * 4, 64);
+      return slab == nullptr ? nullptr : static_cast<void*>(slab + bytes - round_up(count * 4, 64));
+    };
+    amax = static_cast<float*>(take(std::max(elements / 4 + 128, blocks + 64)));
+    multipliers = static_cast<float*>(take(blocks));
+    stored = static_cast<std::uint32_t*>(take(blocks));
+    globals = static_cast<float*>(take(blocks));
+    random = static_cast<std::uint32_t*>(take(round_up(width, 256) / 4));
+    staged = take(elements);
+    transformed = take(elements / 2);
+    errors = static_cast<float*>(take(elements / 8 + 4 * blocks));
+  }
+
+  float* amax;
+  float* multipliers;
+  std::uint32_t* stored;
+  float* globals;
+  std::uint32_t* random;
+  void* staged;
+  void* transformed;
+  float* errors;
+  Index bytes = 0;
+};
+
+using MeasureTile = void(const TileJob& job, std::span<const WideAmax> requests);
+using QuantizeTile = void(const TileJob& job, std::span<const QuantizeTarget> targets);
+
+MeasureTile* measure_tile_kernel();
+QuantizeTile* quantize_tile_kernel();
+
+}  // namespace nybble::cpu

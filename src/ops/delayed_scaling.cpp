@@ -1,0 +1,26 @@
+#include "nybble/delayed_scaling.h"
+
+#include "ops/common.h"
+
+namespace nybble {
+
+void DelayedScaling::validate() const {
+  if (history_length < 1 || history_length > kMaxHistoryLength) {
+    throw ValueError("delayed scaling: the amax history length is ", history_length, ", expected 1 to ",
+                     kMaxHistoryLength);
+  }
+  if (margin < -64 || margin > 64) {
+    throw ValueError("delayed scaling: margin is ", margin, ", expected -64 to 64");
+  }
+}
+
+void update_delayed_scale(const Context& ctx, const TensorView& history, const TensorView& multiplier, Format format,
+                          const DelayedScaling& settings) {
+  settings.validate();
+  check_state("update_delayed_scale", "history", history, settings.history_length, ctx);
+  check_state("update_delayed_scale", "multiplier", multiplier, 1, ctx);
+  const float target = numerics::spec(format).max * numerics::power_of_two(-settings.margin);
+  backend_for(ctx).update_delayed_scale(ctx, history, multiplier, target, settings.algorithm);
+}
+
+}  // namespace nybble

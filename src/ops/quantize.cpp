@@ -1,0 +1,71 @@
+#include "nybble/quantize.h"
+
+#include <utility>
+
+#include "nybble/names.h"
+#include "ops/common.h"
+
+namespace nybble {
+namespace {
+
+void check_delayed(const Context& ctx, const Scheme& scheme, const DelayedScale& delayed) {
+  if (scheme.block != Block::tensor() || scheme.rule != ScaleRule::kExact || scheme.hadamard ||
+      scheme.amax_floor != 0 || !numerics::spec(scheme.format).has_nan()) {
+    throw ValueError(
+        "quantize: delayed scaling needs a scheme with one exact scale a tensor, no amax_floor, "
+        "no Hadamard transform and a format that has a NaN");
+  }
+  check_state("quantize", "multiplier", delayed.multiplier, 1, ctx);
+  if (delayed.amax) {
+    check_state("quantize", "amax", *delayed.amax, 1, ctx);
+  }
+}
+
+QuantizedTensor prepare(const Context& ctx, const TensorView& x, const Scheme& scheme, Axis axis,
+                        const QuantizeOptions& options) {
+  check_values("quantize", "x", x, ctx);
+  if (x.shape.rank() < (axis == Axis::kRow ? 1 : 2)) {
+    throw ShapeError("quantize: x has shape ", x.shape, ", which has no ", name_of(axis), "s");
+  }
+  scheme.validate();
+  if (options.delayed) {
+    check_delayed(ctx, scheme, *options.delayed);
+  }
+  return QuantizedTensor::empty(ctx, scheme, x.shape, axis, x.dtype);
+}
+
+}  // namespace
+
+Tensor amax(const Context& ctx, const TensorView& x) {
+  check_values("amax", "x", x, ctx);
+  const Backend& backend = backend_for(ctx);
+  Tensor out = ctx.empty({}, DType::kFloat32);
+  backend.amax(ctx, with_mergeable_rows(ctx, x), out);
+  return out;
+}
+
+QuantizedTensor quantize(const Context& ctx, const TensorView& x, const Scheme& scheme, Axis axis,
+                         const QuantizeOptions& options) {
+  const Backend& backend = backend_for(ctx);
+  QuantizedTensor q = prepare(ctx, x, scheme, axis, options);
+  backend.quantize(ctx, with_mergeable_rows(ctx, x), std::array{&std::as_const(q)}, options);
+  return q;
+}
+
+QuantizedPair quantize_both(const Context& ctx, const TensorView& x, const Scheme& rowwise, const Scheme& columnwise,
+                            const QuantizeOptions& options) {
+  if (rowwise == columnwise && rowwise.is_symmetric() && x.shape.rank() >= 2) {
+    const QuantizedTensor q = quantize(ctx, x, rowwise, Axis::kRow, options);
+    QuantizedPair pair{q, q};
+    pair.columnwise.axis = Axis::kColumn;
+    return pair;
+  }
+  const Backend& backend = backend_for(ctx);
+  QuantizedPair pair{prepare(ctx, x, rowwise, Axis::kRow, options),
+                     prepare(ctx, x, columnwise, Axis::kColumn, options)};
+  const std::array<const QuantizedTensor*, 2> outputs{&pair.rowwise, &pair.columnwise};
+  backend.quantize(ctx, with_mergeable_rows(ctx, x), outputs, options);
+  return pair;
+}
+
+}  // namespace nybble

@@ -1,0 +1,74 @@
+// Python arrays to tensor views and back, with no copy and without linking any framework.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
+
+#include <optional>
+
+#include "nybble/names.h"
+#include "nybble/tensor.h"
+
+namespace nybble::python {
+
+namespace nb = nanobind;
+
+struct ExchangeTable;
+
+/// A PyTorch tensor or NumPy array, borrowed for one call.
+class Array {
+ public:
+  /// Throws TypeError or ValueError, naming `op` and `name`, if nybble cannot read `object`.
+  Array(const char* op, const char* name, nb::handle object);
+
+  [[nodiscard]] const TensorView& view() const { return view_; }
+  [[nodiscard]] Tensor borrowed() const { return {view_, nullptr}; }
+
+  /// Hands `tensor` to the framework that this array came from.
+  [[nodiscard]] nb::object wrap(const Tensor& tensor) const;
+  [[nodiscard]] nb::object wrap(const std::optional<Tensor>& tensor) const {
+    return tensor ? wrap(*tensor) : nb::none();
+  }
+
+ private:
+  void read_exchanged(const char* op, const char* name, nb::handle object);
+  void read_buffer(const char* op, const char* name, nb::handle object);
+
+  TensorView view_;
+  const ExchangeTable* table_ = nullptr;  // null for NumPy
+  nb::object resolved_;
+  nb::ndarray<nb::ro> buffer_;
+};
+
+/// An argument that may be None.
+class OptionalArray {
+ public:
+  OptionalArray(const char* op, const char* name, nb::handle object) {
+    if (!object.is_none()) {
+      array_.emplace(op, name, object);
+    }
+  }
+
+  [[nodiscard]] std::optional<TensorView> view() const { return array_ ? std::optional(array_->view()) : std::nullopt; }
+
+ private:
+  std::optional<Array> array_;
+};
+
+using OptionalName = std::optional<std::string_view>;
+
+template <class Enum>
+std::optional<Enum> parse_optional(std::string_view argument, OptionalName name) {
+  return name ? std::optional(parse<Enum>(argument, *name)) : std::nullopt;
+}
+
+/// Runs `work` while other Python threads go on.
+template <class Work>
+auto without_gil(const Work& work) {
+  const nb::gil_scoped_release released;
+  return work();
+}
+
+}  // namespace nybble::python

@@ -1,0 +1,16 @@
+#include "nybble/cpu.h"
+
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+
+namespace nybble::python {
+
+void bind_cpu(nb::module_& module) {
+  module.def("cpu_targets", cpu::targets);
+  module.def("cpu_target", cpu::target);
+  module.def("set_cpu_target", cpu::set_target);
+  module.def("cpu_threads", cpu::default_threads);
+}
+
+}  // namespace nybble::python

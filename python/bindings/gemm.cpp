@@ -1,0 +1,45 @@
+#include "nybble/gemm.h"
+
+#include "bindings.h"
+
+namespace nybble::python {
+namespace {
+
+class OperandArray {
+ public:
+  OperandArray(const char* name, nb::handle object, bool is_quantized) {
+    if (is_quantized) {
+      quantized_.emplace("linear", object);
+    } else {
+      plain_.emplace("linear", name, object);
+    }
+  }
+
+  // NOLINTBEGIN(bugprone-unchecked-optional-access): the constructor sets one of the two.
+  [[nodiscard]] Operand operand() const { return plain_ ? Operand(plain_->view()) : Operand(quantized_->tensor()); }
+  [[nodiscard]] const Array& array() const { return plain_ ? *plain_ : quantized_->data(); }
+  // NOLINTEND(bugprone-unchecked-optional-access)
+
+ private:
+  std::optional<Array> plain_;
+  std::optional<QuantizedArray> quantized_;
+};
+
+}  // namespace
+
+void bind_gemm(nb::module_& module) {
+  using namespace nb::literals;
+  module.def(
+      "linear",
+      [](nb::handle a_object, bool a_is_quantized, nb::handle w_object, bool w_is_quantized, nb::handle bias_object,
+         OptionalName out_dtype) {
+        const OperandArray a("a", a_object, a_is_quantized);
+        const OperandArray w("w", w_object, w_is_quantized);
+        const OptionalArray bias("linear", "bias", bias_object);
+        const GemmOptions options{bias.view(), parse_optional<DType>("out_dtype", out_dtype)};
+        return a.array().wrap(without_gil([&] { return linear({}, a.operand(), w.operand(), options); }));
+      },
+      "a"_a.none(), "a_is_quantized"_a, "w"_a.none(), "w_is_quantized"_a, "bias"_a.none(), "out_dtype"_a.none());
+}
+
+}  // namespace nybble::python

@@ -1,0 +1,114 @@
+// A layer's passes. Each quantized tensor crosses as its one buffer, which autograd can save like any tensor.
+#include "nybble/linear.h"
+
+#include <nanobind/stl/pair.h>
+
+#include "bindings.h"
+
+namespace nybble::python {
+namespace {
+
+using namespace nb::literals;
+
+class StateArrays {
+ public:
+  StateArrays(std::uint64_t seed, nb::handle multipliers, nb::handle history)
+      : seed_(seed), multipliers_("linear", "scale", multipliers), history_("linear", "amax_history", history) {}
+
+  [[nodiscard]] PassState state() const {
+    const auto multipliers = multipliers_.view();
+    return {seed_, multipliers ? std::optional(LayerScales{*multipliers, history_.view()}) : std::nullopt};
+  }
+
+ private:
+  std::uint64_t seed_;
+  OptionalArray multipliers_;
+  OptionalArray history_;
+};
+
+// The caller's argument keeps the buffer alive.
+std::optional<QuantizedTensor> unpack(nb::handle buffer, const Scheme& scheme, const Shape& shape, Axis axis) {
+  if (buffer.is_none()) {
+    return std::nullopt;
+  }
+  return QuantizedTensor::from_buffer(Array("linear", "buffer", buffer).borrowed(), scheme, shape, axis,
+                                      DType::kFloat32);
+}
+
+nb::object pack(const Array& like, const std::optional<QuantizedTensor>& q) {
+  return q ? like.wrap(q->buffer()) : nb::none();
+}
+
+nb::tuple forward(const Recipe& recipe, nb::handle input_object, nb::handle weight_object, nb::handle bias_object,
+                  OptionalName out_dtype, bool needs_input_grad, bool needs_weight_grad, std::uint64_t seed,
+                  nb::handle multipliers, nb::handle history,
+                  const std::optional<std::pair<nb::handle, nb::handle>>& cached) {
+  const Array input("linear", "input", input_object);
+  const Array weight("linear", "weight", weight_object);
+  const OptionalArray bias("linear", "bias", bias_object);
+  const StateArrays arrays(seed, multipliers, history);
+  ForwardOptions options{bias.view(), parse_optional<DType>("out_dtype", out_dtype), needs_input_grad,
+                         needs_weight_grad};
+  std::optional<QuantizedPair> pair;
+  if (cached) {
+    const Shape& shape = weight.view().shape;
+    // NOLINTBEGIN(bugprone-unchecked-optional-access): neither buffer is None.
+    options.quantized_weight =
+        &pair.emplace(QuantizedPair{*unpack(cached->first, recipe.weight.rowwise, shape, Axis::kRow),
+                                    *unpack(cached->second, recipe.weight.columnwise, shape, Axis::kColumn)});
+    // NOLINTEND(bugprone-unchecked-optional-access)
+  }
+  const ForwardResult result =
+      without_gil([&] { return linear_forward({}, recipe, input.view(), weight.view(), options, arrays.state()); });
+  return nb::make_tuple(input.wrap(result.output), pack(input, result.saved.input),
+                        cached && needs_input_grad ? nb::borrow(cached->second) : pack(input, result.saved.weight));
+}
+
+nb::tuple backward(const Recipe& recipe, nb::handle grad_object, nb::handle saved_input, nb::handle saved_weight,
+                   std::int64_t in_features, std::string_view input_dtype, std::string_view weight_dtype,
+                   OptionalName bias_dtype, bool column_major_weight_grad, std::uint64_t seed, nb::handle multipliers,
+                   nb::handle history) {
+  const Array grad("linear_backward", "grad_output", grad_object);
+  const StateArrays arrays(seed, multipliers, history);
+  const Shape& shape = grad.view().shape;
+  const SavedOperands saved{unpack(saved_input, recipe.input.columnwise, {shape.count(1), in_features}, Axis::kColumn),
+                            unpack(saved_weight, recipe.weight.columnwise, {shape[-1], in_features}, Axis::kColumn)};
+  const BackwardOptions options{parse<DType>("input_dtype", input_dtype), parse<DType>("weight_dtype", weight_dtype),
+                                parse_optional<DType>("bias_dtype", bias_dtype), column_major_weight_grad};
+  const Gradients result =
+      without_gil([&] { return linear_backward({}, recipe, grad.view(), saved, options, arrays.state()); });
+  return nb::make_tuple(grad.wrap(result.input), grad.wrap(result.weight), grad.wrap(result.bias));
+}
+
+nb::tuple quantize_weight_buffers(const Recipe& recipe, nb::handle weight_object, std::uint64_t seed,
+                                  nb::handle multipliers, nb::handle history) {
+  const Array weight("linear", "weight", weight_object);
+  const StateArrays arrays(seed, multipliers, history);
+  const QuantizedPair pair = without_gil([&] { return quantize_weight({}, recipe, weight.view(), arrays.state()); });
+  return nb::make_tuple(pack(weight, pair.rowwise), pack(weight, pair.columnwise));
+}
+
+void update_scales(const Recipe& recipe, nb::handle multipliers, nb::handle history, bool after_backward) {
+  const LayerScales scales{Array("update", "scale", multipliers).view(),
+                           Array("update", "amax_history", history).view()};
+  scales.update_forward({}, recipe);
+  if (after_backward) {
+    scales.update_backward({}, recipe);
+  }
+}
+
+}  // namespace
+
+void bind_linear(nb::module_& module) {
+  module.def("linear_forward", forward, "recipe"_a, "input"_a.none(), "weight"_a.none(), "bias"_a.none(),
+             "out_dtype"_a.none(), "needs_input_grad"_a, "needs_weight_grad"_a, "seed"_a, "multipliers"_a.none(),
+             "history"_a.none(), "cached_weight"_a.none());
+  module.def("linear_backward", backward, "recipe"_a, "grad_output"_a, "saved_input"_a.none(), "saved_weight"_a.none(),
+             "in_features"_a, "input_dtype"_a, "weight_dtype"_a, "bias_dtype"_a.none(), "column_major_weight_grad"_a,
+             "seed"_a, "multipliers"_a.none(), "history"_a.none());
+  module.def("quantize_weight", quantize_weight_buffers, "recipe"_a, "weight"_a, "seed"_a, "multipliers"_a.none(),
+             "history"_a.none());
+  module.def("update_scales", update_scales);
+}
+
+}  // namespace nybble::python

@@ -1,0 +1,33 @@
+#include "bindings.h"
+
+namespace nb = nanobind;
+
+NB_MODULE(_core, module) {
+  using namespace nybble::python;
+  module.attr("__version__") = NYBBLE_VERSION;
+  nb::set_leak_warnings(false);  // PyTorch never frees its operator registry, which reaches our cached schemes
+
+  // The classes are defined in Python, so that Python code raises the same ones.
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    const auto raise = [](const char* type, const nybble::Error& error) {
+      PyErr_SetString(nb::module_::import_("nybble.errors").attr(type).ptr(), error.what());
+    };
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const nybble::ShapeError& error) {
+      raise("ShapeError", error);
+    } catch (const nybble::ValueError& error) {
+      raise("ArgumentError", error);
+    } catch (const nybble::TypeError& error) {
+      raise("ArgumentTypeError", error);
+    }
+  });
+
+  bind_scheme(module);
+  bind_codec(module);
+  bind_quantize(module);
+  bind_gemm(module);
+  bind_recipe(module);
+  bind_linear(module);
+  bind_cpu(module);
+}

@@ -1,0 +1,111 @@
+#include "nybble/quantize.h"
+
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "nybble/delayed_scaling.h"
+
+namespace nybble::python {
+namespace {
+
+using namespace nb::literals;
+
+template <class Enum>
+Enum parse_attribute(nb::handle object, const char* name) {
+  return parse<Enum>(name, nb::cast<std::string_view>(object.attr(name)));
+}
+
+/// The arguments of Python's QuantizedTensor that follow the scheme.
+nb::tuple parts(const Array& like, const QuantizedTensor& q) {
+  const nb::object global = q.global ? like.wrap(q.global->values) : nb::none();
+  return nb::make_tuple(like.wrap(q.data), like.wrap(q.scales),
+                        nb::tuple(nb::cast(std::vector(q.shape.begin(), q.shape.end()))), name_of(q.dtype),
+                        name_of(q.axis), global, name_of(q.global ? q.global->form : GlobalForm::kMultiplier));
+}
+
+struct QuantizeArguments {
+  QuantizeArguments(nb::handle object, std::uint64_t seed, nb::handle multiplier_object, nb::handle amax_object)
+      : x("quantize", "x", object),
+        multiplier("quantize", "multiplier", multiplier_object),
+        amax("quantize", "amax", amax_object),
+        options{.seed = seed} {
+    if (const auto view = multiplier.view()) {
+      options.delayed = {*view, amax.view()};
+    }
+  }
+
+  Array x;
+  OptionalArray multiplier;
+  OptionalArray amax;
+  QuantizeOptions options;
+};
+
+}  // namespace
+
+QuantizedArray::QuantizedArray(const char* op, nb::handle object)
+    : data_(op, "data", object.attr("data")),
+      scales_(op, "scales", object.attr("scales")),
+      global_(op, "global_scale", object.attr("stored_global")) {
+  std::optional<GlobalScale> global;
+  if (const auto view = global_.view()) {
+    global = {{*view, nullptr}, parse_attribute<GlobalForm>(object, "global_form")};
+  }
+  tensor_ = QuantizedTensor::from_parts(data_.borrowed(), scales_.borrowed(),
+                                        nb::cast<const Scheme&>(object.attr("scheme").attr("native")),
+                                        Shape(nb::cast<std::vector<std::int64_t>>(object.attr("shape"))), global,
+                                        parse_attribute<Axis>(object, "axis"), parse_attribute<DType>(object, "dtype"));
+}
+
+void bind_quantize(nb::module_& module) {
+  module.def(
+      "amax",
+      [](nb::handle object) {
+        const Array x("amax", "x", object);
+        return x.wrap(without_gil([&] { return amax({}, x.view()); }));
+      },
+      "x"_a.none());
+  module.def(
+      "quantize",
+      [](nb::handle x, const Scheme& scheme, std::string_view axis_name, std::uint64_t seed, nb::handle multiplier,
+         nb::handle amax) {
+        const QuantizeArguments in(x, seed, multiplier, amax);
+        const auto axis = parse<Axis>("axis", axis_name);
+        return parts(in.x, without_gil([&] { return quantize({}, in.x.view(), scheme, axis, in.options); }));
+      },
+      "x"_a.none(), "scheme"_a, "axis"_a, "seed"_a, "multiplier"_a.none(), "amax"_a.none());
+  module.def(
+      "quantize_both",
+      [](nb::handle x, const Scheme& rowwise, const Scheme& columnwise, std::uint64_t seed, nb::handle multiplier,
+         nb::handle amax) {
+        const QuantizeArguments in(x, seed, multiplier, amax);
+        const QuantizedPair pair =
+            without_gil([&] { return quantize_both({}, in.x.view(), rowwise, columnwise, in.options); });
+        return nb::make_tuple(parts(in.x, pair.rowwise), parts(in.x, pair.columnwise));
+      },
+      "x"_a.none(), "rowwise"_a, "columnwise"_a, "seed"_a, "multiplier"_a.none(), "amax"_a.none());
+  module.def("check_parts", [](nb::handle q) { QuantizedArray("from_parts", q); });
+  module.def("dequantize", [](nb::handle object, std::string_view dtype_name) {
+    const QuantizedArray q("dequantize", object);
+    const auto dtype = parse<DType>("dtype", dtype_name);
+    return q.data().wrap(without_gil([&] { return dequantize({}, q.tensor(), dtype); }));
+  });
+  module.def("transpose", [](nb::handle object) {
+    const QuantizedArray q("transpose", object);
+    const QuantizedTensor result = without_gil([&] { return transpose({}, q.tensor()); });
+    return nb::make_tuple(q.data().wrap(result.data), q.data().wrap(result.scales));
+  });
+  module.def("global_multiplier", [](nb::handle object) {
+    const QuantizedArray q("global_scale", object);
+    return q.data().wrap(global_multiplier({}, q.tensor()));
+  });
+  module.def("update_delayed_scale", [](nb::handle history_object, nb::handle multiplier_object,
+                                        std::string_view format, std::string_view algorithm, int margin) {
+    const Array history("update_delayed_scale", "history", history_object);
+    const Array multiplier("update_delayed_scale", "multiplier", multiplier_object);
+    const auto length = static_cast<int>(std::min<std::int64_t>(history.view().count(), INT32_MAX));
+    update_delayed_scale({}, history.view(), multiplier.view(), parse<Format>("format", format),
+                         {length, parse<AmaxAlgorithm>("algorithm", algorithm), margin});
+  });
+}
+
+}  // namespace nybble::python

@@ -1,0 +1,30 @@
+"""FP8 and FP4 for transformers. This package needs only NumPy; layers are in `nybble.pytorch`."""
+
+from nybble import cpu, recipe
+from nybble._core import __version__
+from nybble.errors import ArgumentError, ArgumentTypeError, NybbleError, ShapeError
+from nybble.ops import DelayedScale, amax, decode, encode, linear, quantize, quantize_both
+from nybble.schemes import FORMATS, SCHEMES, Scheme, scheme
+from nybble.tensor import QuantizedTensor
+
+__all__ = [
+    "FORMATS",
+    "SCHEMES",
+    "ArgumentError",
+    "ArgumentTypeError",
+    "DelayedScale",
+    "NybbleError",
+    "QuantizedTensor",
+    "Scheme",
+    "ShapeError",
+    "__version__",
+    "amax",
+    "cpu",
+    "decode",
+    "encode",
+    "linear",
+    "quantize",
+    "quantize_both",
+    "recipe",
+    "scheme",
+]

@@ -1,0 +1,3 @@
+from nybble.cli import app
+
+app(prog_name="nybble")

@@ -1,0 +1,39 @@
+"""Checks and conversions of arguments that are not tensors. Tensors are checked in C++."""
+
+import sys
+from typing import Any, TypeAlias
+
+from nybble.errors import ArgumentError, ArgumentTypeError
+
+Array: TypeAlias = Any
+"""A PyTorch tensor or a NumPy array. Results are of the same kind."""
+
+
+def check_type(name: str, value: object, expected: type | tuple[type, ...]) -> None:
+    if not isinstance(value, expected):
+        names = " or ".join(kind.__name__ for kind in (expected if isinstance(expected, tuple) else (expected,)))
+        raise ArgumentTypeError(f"{name} is a {type(value).__name__}, expected {names}")
+
+
+def refuse_unless(owner: str, name: str, value: object, supported: object) -> None:
+    """For an argument of Transformer Engine's that nybble takes with one value only."""
+    if value != supported:
+        raise ArgumentError(f"{owner}: {name} is {value!r}, but only {supported!r} is supported")
+
+
+def dtype_name(argument: str, dtype: object) -> str:
+    """The name of a floating-point type, given as a name, a PyTorch or NumPy dtype, or a NumPy scalar type."""
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    if name not in ("float32", "bfloat16", "float16"):
+        raise ArgumentTypeError(f"{argument} is {dtype}, expected float32, bfloat16 or float16")
+    return name
+
+
+def draw_seed(like: Array) -> int:
+    """A seed from the global generator of the framework that `like` belongs to."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(like, torch.Tensor):
+        return int(torch.randint(2**63 - 1, (), device="cpu"))
+    import numpy as np
+
+    return int(np.random.randint(2**63 - 1, dtype=np.int64))  # noqa: NPY002

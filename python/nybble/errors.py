@@ -1,0 +1,17 @@
+"""What nybble raises. Each message names the argument, what came and what was expected."""
+
+
+class NybbleError(Exception):
+    """The base of the errors below."""
+
+
+class ArgumentError(NybbleError, ValueError):
+    """An argument has a value, a name or a device that the call does not take."""
+
+
+class ShapeError(ArgumentError):
+    """A tensor has the wrong shape."""
+
+
+class ArgumentTypeError(NybbleError, TypeError):
+    """An argument, or a tensor's elements, have the wrong type."""

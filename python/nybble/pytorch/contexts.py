@@ -1,0 +1,83 @@
+"""`te.autocast`, and the questions that scripts ask before they use it."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+
+from nybble._arguments import check_type, refuse_unless
+from nybble.pytorch import _autograd_state as autograd
+from nybble.pytorch.delayed import update_scales
+from nybble.pytorch.scope import Scope, current_scope, traced_keys
+from nybble.recipe import Float8CurrentScaling, Recipe
+
+_DEFAULT_RECIPE = Float8CurrentScaling()
+
+
+class autocast(contextlib.ContextDecorator):  # noqa: N801
+    """Runs nybble's layers in low precision. Wrap the forward pass only: backward follows its recipe.
+
+    Contexts nest and the innermost wins, so `enabled=False` exempts a layer. Under delayed scaling, the scales of
+    inputs and weights update when the outermost context exits, and those of gradients when the backward pass ends.
+
+    Args:
+        recipe: By default `Float8CurrentScaling()`, on every device.
+        amax_reduction_group: The ranks that share amaxes under delayed scaling. By default, all.
+    """
+
+    def __init__(
+        self,
+        enabled: bool = True,
+        calibrating: bool = False,
+        recipe: Recipe | None = None,
+        amax_reduction_group: Any = None,
+    ) -> None:
+        if not isinstance(enabled, int) or calibrating or not (recipe is None or isinstance(recipe, Recipe)):
+            check_type("enabled", enabled, bool)
+            refuse_unless("autocast", "calibrating", calibrating, False)
+            check_type("recipe", recipe, Recipe)
+        self.recipe = (_DEFAULT_RECIPE if recipe is None else recipe) if enabled else None
+        self.group = amax_reduction_group
+
+    def __enter__(self) -> None:
+        recipe = self.recipe
+        if torch.compiler.is_dynamo_compiling():
+            traced_keys.append("" if recipe is None else recipe.key())
+        else:
+            current_scope.set(Scope(None if recipe is None else recipe.plan(), self.group))
+
+    def __exit__(self, *exception: object) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            traced_keys.pop()
+            return
+        scope = current_scope.get()
+        assert scope is not None
+        current_scope.set(scope.parent)
+        scope.exited = autograd.next_node_number()
+        if scope.recorded:
+            recorded, scope.recorded = scope.recorded, {}
+            if exception[0] is None:  # other ranks may not have failed, so this is no time for a collective
+                update_scales(recorded, after_backward=False)
+
+
+def fp8_autocast(
+    enabled: bool = True, calibrating: bool = False, fp8_recipe: Recipe | None = None, fp8_group: Any = None
+) -> autocast:
+    """The older spelling of `autocast`."""
+    return autocast(enabled, calibrating, fp8_recipe, fp8_group)
+
+
+def get_default_recipe() -> Recipe:
+    """The recipe of `recipe=None`. It has no state, and no unscaled first step."""
+    return Float8CurrentScaling()
+
+
+def _is_available(return_reason: bool = False) -> bool | tuple[bool, str]:
+    """True, since every recipe runs on every device that nybble supports. With `return_reason`, `(True, "")`."""
+    return (True, "") if return_reason else True
+
+
+is_bf16_available = is_fp8_available = is_fp8_block_scaling_available = _is_available
+is_mxfp8_available = is_mxfp4_available = is_nvfp4_available = _is_available

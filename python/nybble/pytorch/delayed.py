@@ -1,0 +1,107 @@
+"""A layer's amax histories and scales under delayed scaling, and when they update."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nybble import _core
+from nybble._plan import ROLES, Plan
+from nybble.errors import ArgumentError, ShapeError
+from nybble.pytorch import _autograd_state as autograd
+
+
+class DelayedState:
+    """Rows are the input, the weight and the output gradient.
+
+    These are not module buffers, which `model.to(torch.bfloat16)` would round and DDP would overwrite.
+    """
+
+    def __init__(self, scale: torch.Tensor, amax_history: torch.Tensor) -> None:
+        self.scale = scale
+        self.amax_history = amax_history
+        self.version = 0  # counts updates
+        self.plan: Plan | None = None
+        self.group: Any = None
+
+    @classmethod
+    def fresh(cls, length: int) -> DelayedState:
+        return cls(unit_scale(), torch.zeros(len(ROLES), length, dtype=torch.float32, device="cpu"))
+
+    @classmethod
+    def loaded(cls, scale: torch.Tensor, amax_history: torch.Tensor, prefix: str) -> DelayedState:
+        rows = len(ROLES)
+        if scale.shape != (rows,) or amax_history.ndim != 2 or len(amax_history) != rows or not amax_history.numel():
+            raise ShapeError(
+                f"{prefix}scale and amax_history have shapes {list(scale.shape)} and {list(amax_history.shape)}, "
+                f"expected [{rows}] and [{rows}, length]"
+            )
+        if not (scale.isfinite() & (scale > 0)).all():
+            raise ArgumentError(f"{prefix}scale is {scale.tolist()}, expected positive finite values")
+        return cls(*(t.detach().to("cpu", torch.float32, copy=True).contiguous() for t in (scale, amax_history)))
+
+    def adopt(self, plan: Plan, group: Any) -> None:
+        """Follows `plan` from now on. A history of another length keeps its newest entries."""
+        self.plan, self.group = plan, group
+        old = self.amax_history
+        if old.shape[1] != plan.history_length:
+            self.amax_history = new = old.new_zeros(len(old), plan.history_length)
+            kept = min(old.shape[1], plan.history_length) - 1
+            new[:, 0] = old[:, 0]
+            new[:, new.shape[1] - kept :] = old[:, old.shape[1] - kept :]
+
+    def __reduce__(self) -> tuple[type[DelayedState], tuple[torch.Tensor, torch.Tensor]]:
+        return DelayedState, (self.scale, self.amax_history)
+
+
+def unit_scale() -> torch.Tensor:
+    return torch.ones(len(ROLES), dtype=torch.float32, device="cpu")
+
+
+def update_scales(states: Iterable[DelayedState], after_backward: bool) -> None:
+    """A row that has recorded no amax since its last update stays as it is, so updating twice does no harm."""
+    if dist.is_available() and dist.is_initialized():
+        _share_amaxes([state for state in states if state.plan is not None and state.plan.reduce_amax])
+    for state in states:
+        assert state.plan is not None
+        _core.update_scales(state.plan.native, state.scale, state.amax_history, after_backward)
+        state.version += 1
+
+
+def _share_amaxes(states: list[DelayedState]) -> None:
+    for group in dict.fromkeys(state.group for state in states):
+        # As integers, so that a NaN wins.
+        newest = [state.amax_history.view(torch.int32)[:, 0] for state in states if state.group is group]
+        on_gpus = "cpu" not in dist.get_backend_config(group)
+        shared = torch.stack(newest).to("cuda" if on_gpus else "cpu")
+        dist.all_reduce(shared, dist.ReduceOp.MAX, group)
+        torch._foreach_copy_(newest, list(shared.cpu()))
+
+
+class _Update:
+    """The layers that one backward pass has reached. Only that pass keeps it alive, so a failed one leaks nothing."""
+
+    def __init__(self) -> None:
+        self.states: dict[DelayedState, None] = {}
+
+    def __call__(self) -> None:
+        update_scales(self.states, after_backward=True)
+
+
+_updates: weakref.WeakValueDictionary[int, _Update] = weakref.WeakValueDictionary()
+
+
+def update_after_backward(state: DelayedState) -> None:
+    backward_pass = autograd.backward_pass_id()
+    if backward_pass == -1:
+        update_scales([state], after_backward=True)
+        return
+    update = _updates.get(backward_pass)
+    if update is None:
+        update = _updates[backward_pass] = _Update()
+        autograd.after_backward_pass(update)
+    update.states[state] = None

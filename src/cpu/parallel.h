@@ -3,6 +3,8 @@
 
 #include <omp.h>
 
+#include <atomic>
+
 #include "core/arithmetic.h"
 #include "nybble/context.h"
 
@@ -32,6 +34,7 @@ void parallel_for(int threads, Index count, const Body& body) {
     for (Index i = 0; i < count; ++i) {
       body(i, 0);
     }
+    std::atomic_thread_fence(std::memory_order_seq_cst);
     return;
   }
 #pragma omp parallel num_threads(threads)
@@ -44,6 +47,7 @@ void parallel_for(int threads, Index count, const Body& body) {
     for (Index i = 0; i < count; ++i) {
       body(i, thread);
     }
+    std::atomic_thread_fence(std::memory_order_seq_cst);  // publishes streaming stores
   }
 }
 

@@ -2,7 +2,6 @@ import copy
 import dataclasses
 import pickle
 
-import pytest
 from layers import every_recipe
 
 import nybble

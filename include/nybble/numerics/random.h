@@ -10,18 +10,24 @@ struct Random128 {
   u32 x, y, z, w;
 };
 
+inline constexpr int kPhiloxRounds = 10;
+inline constexpr u32 kPhiloxMultiplierX = 0xD2511F53U;
+inline constexpr u32 kPhiloxMultiplierZ = 0xCD9E8D57U;
+inline constexpr u32 kPhiloxKeyStepLow = 0x9E3779B9U;
+inline constexpr u32 kPhiloxKeyStepHigh = 0xBB67AE85U;
+
 /// Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011).
 NYBBLE_INLINE Random128 philox(Random128 counter, u64 key) {
   auto key_low = static_cast<u32>(key);
   auto key_high = static_cast<u32>(key >> 32);
 #pragma GCC unroll 10
-  for (int round = 0; round < 10; ++round) {
-    const u32 x_high = static_cast<u32>((u64{0xD2511F53U} * counter.x) >> 32);
-    const u32 z_high = static_cast<u32>((u64{0xCD9E8D57U} * counter.z) >> 32);
-    counter = {z_high ^ counter.y ^ key_low, 0xCD9E8D57U * counter.z, x_high ^ counter.w ^ key_high,
-               0xD2511F53U * counter.x};
-    key_low += 0x9E3779B9U;
-    key_high += 0xBB67AE85U;
+  for (int round = 0; round < kPhiloxRounds; ++round) {
+    const u32 x_high = static_cast<u32>((u64{kPhiloxMultiplierX} * counter.x) >> 32);
+    const u32 z_high = static_cast<u32>((u64{kPhiloxMultiplierZ} * counter.z) >> 32);
+    counter = {z_high ^ counter.y ^ key_low, kPhiloxMultiplierZ * counter.z, x_high ^ counter.w ^ key_high,
+               kPhiloxMultiplierX * counter.x};
+    key_low += kPhiloxKeyStepLow;
+    key_high += kPhiloxKeyStepHigh;
   }
   return counter;
 }

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from nybble.errors import ArgumentTypeError, ArgumentError, ShapeError
+from nybble.errors import ArgumentError, ArgumentTypeError, ShapeError
 from nybble.pytorch import compiled
 from nybble.pytorch.scope import traced_keys
 from nybble.pytorch.state import DTYPE_NAMES, Call, LayerState, gradient_layout

@@ -16,8 +16,17 @@ from nybble.pytorch.state import LayerState
 Tensor = torch.Tensor
 
 _SPEED_HINTS = frozenset(
-    "ub_overlap_ag ub_overlap_rs ub_overlap_rs_dgrad ub_bulk_dgrad ub_bulk_wgrad ub_name "
-    "symmetric_ar_type save_original_input name".split()
+    [
+        "ub_overlap_ag",
+        "ub_overlap_rs",
+        "ub_overlap_rs_dgrad",
+        "ub_bulk_dgrad",
+        "ub_bulk_wgrad",
+        "ub_name",
+        "symmetric_ar_type",
+        "save_original_input",
+        "name",
+    ]
 )
 
 

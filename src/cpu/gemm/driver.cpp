@@ -9,14 +9,10 @@
 namespace nybble::cpu {
 namespace {
 
-Index tune(const char* n, Index d) {
-  const char* v = getenv(n);
-  return v ? atol(v) : d;
-}
-const Index kStripCols = tune("NC", 192);
-const Index kMaxBlockRows = tune("MC", 2048);
+constexpr Index kStripCols = 192;
 constexpr Index kMinBlockRows = 256;
-const Index kBlockBytes = tune("BB", 8) << 20;  // of packed `a`, to stay in L3
+constexpr Index kMaxBlockRows = 3072;
+constexpr Index kBlockBytes = 24 << 20;  // of packed `a`
 constexpr double kCyclesToPack = 0.2;
 
 GemmInput input_of(const Operand& x, Index part, Index parts) {
@@ -49,7 +45,9 @@ class Product {
         layout_(plan_, traits_.lanes),
         depths_(std::max<Index>(ceil_div(a.depth, plan_.panel_depth), 1)),
         w_panels_(ceil_div(w.rows, traits_.lanes)) {
-    const Index by_size = kBlockBytes / (depths_ * layout_.bytes) * traits_.lanes;
+    // A narrow product cannot pay for a trip to memory, so its block stays in cache.
+    const Index by_size = std::clamp(w.rows * (kBlockBytes / 1024), kBlockBytes / 16, kBlockBytes) /
+                          (depths_ * layout_.bytes) * traits_.lanes;
     const Index blocks = ceil_div(a.rows, std::clamp(by_size, kMinBlockRows, kMaxBlockRows));
     block_panels_ = ceil_div(ceil_div(a.rows, blocks), traits_.lanes);
     const double per_depth = cycles(a.rows, w.rows) + kCyclesToPack * static_cast<double>(a.rows);
@@ -119,14 +117,15 @@ class Product {
   }
 
   void pack_block(Index row, Index rows, std::byte* panels) const {
-    const Index pieces = ceil_div(rows, kMaxPackLines);
+    // Consecutive pieces continue each other in memory.
+    const Index lines = a_.runs_across_lines() ? kMaxPackLines : traits_.lanes;
+    const Index pieces = ceil_div(rows, lines);
     const int threads = std::min(threads_, threads_for(ctx_, kCyclesToPack * static_cast<double>(rows * a_.depth)));
     parallel_for(threads, pieces * depths_, [&](Index index, int) {
-      const Index first = index / depths_ * kMaxPackLines;
-      const Index depth = index % depths_;
-      pack_(a_, Side::kA,
-            {row + first, depth * plan_.panel_depth, std::min(kMaxPackLines, rows - first), depth_of(depth)}, layout_,
-            panels + (depth * block_panels_ + first / traits_.lanes) * layout_.bytes);
+      const Index first = (a_.runs_across_lines() ? index % pieces : index / depths_) * lines;
+      const Index depth = a_.runs_across_lines() ? index / pieces : index % depths_;
+      pack_(a_, Side::kA, {row + first, depth * plan_.panel_depth, std::min(lines, rows - first), depth_of(depth)},
+            layout_, panels + (depth * block_panels_ + first / traits_.lanes) * layout_.bytes);
     });
   }
 

@@ -5,18 +5,26 @@
 
 namespace nybble::cpu {
 
+/// What is known of an int8 panel's scales. A tile runs as fast as the least of its panels allows.
+enum class PanelScales : std::uint8_t {
+  kAny,
+  kPowersOfTwo,  ///< and so two of them multiply by an integer addition, which needs no multiplier
+  kFolded,       ///< their differences went into the values, so one serves all periods
+};
+
 /// A panel is one vector's worth of lines, `panel_depth` deep, as a run of vectors with one word from each line. Both
 /// operands are packed like this. After the values come a vector of scales for each period and, for int8, a vector
-/// that cancels `a`'s unsigned offset for each period and for all of them, and a flag.
+/// that cancels `a`'s unsigned offset for each period and for all of them, and its `PanelScales`.
 struct PanelLayout {
-  PanelLayout(const GemmPlan& plan, Index lanes) : family(plan.family), period(plan.period) {
+  PanelLayout(const GemmPlan& plan, Index lanes)
+      : family(plan.family), period(plan.period), period_words(period / elements_per_word(family)) {
     const Index vector = 4 * lanes;
     const Index periods = period == 0 ? 0 : plan.panel_depth / period;
     scales = plan.panel_depth / elements_per_word(family) * vector;
     corrections = scales + periods * vector;
     total_correction = corrections + (family == Family::kInt8 ? periods * vector : 0);
-    folded = total_correction + vector;
-    bytes = (ceil_div(folded + 1, 64) | 1) * 64;  // an odd number of cache lines spreads panels over the cache's sets
+    kind = total_correction + vector;
+    bytes = (ceil_div(kind + 1, 64) | 1) * 64;  // an odd number of cache lines spreads panels over the cache's sets
   }
 
   /// The words of each line that hold `depth` elements.
@@ -26,10 +34,11 @@ struct PanelLayout {
 
   Family family;
   Index period;
+  Index period_words;
   Index scales;  ///< offsets in bytes
   Index corrections;
   Index total_correction;
-  Index folded;  ///< set if one scale serves all periods, because their differences went into the values
+  Index kind;
   Index bytes;
 };
 

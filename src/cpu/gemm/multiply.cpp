@@ -22,102 +22,138 @@ struct TileOperands {
   const std::byte* a;  // the panel, advanced to the lane of the tile's first row
   const std::byte* w;
   Index words;
-  bool a_is_folded;
+  PanelScales a_scales;
 };
+
+enum class Scale : u8 { kNone, kByProduct, kByExponentSum };
 
 template <class T>
 HWY_INLINE const T* at(const std::byte* panel, Index offset) {
   return pointer_cast<const T>(panel + offset);
 }
 
-/// out = before + the products of words `first` to `last`, times the scales at `scales` if `kScaled`.
-template <class F, Index kPanels, bool kScaled>
-HWY_INLINE void add_period(const TileOperands& tile, Index panel_bytes, Index first, Index last, Index scales,
-                           Index correction, const float* before, float* out) {
-  typename F::Sum sums[kPanels][kTileRows];
-#pragma GCC unroll 6
-  for (Index p = 0; p < kPanels; ++p) {
-#pragma GCC unroll 8
-    for (Index r = 0; r < kTileRows; ++r) {
+/// The integer or float sums of `kRows` rows by `kPanels` panels, in registers.
+template <class F, Index kRows, Index kPanels>
+class Sums {
+ public:
+  /// `a` is advanced to the lane of the first row.
+  HWY_INLINE Sums(const std::byte* a, const std::byte* w, Index panel_bytes, [[maybe_unused]] Index correction)
+      : a_(a), w_(w), panel_bytes_(panel_bytes) {
+    for_each([&](Index r, Index p) HWY_ATTR {
       if constexpr (hwy::IsSame<F, Int8Family>()) {
-        sums[p][r] = hn::Load(kI32, at<std::int32_t>(tile.w, p * panel_bytes + correction));
+        sums_[r][p] = hn::Load(kI32, at<std::int32_t>(w, p * panel_bytes + correction));
       } else {
-        sums[p][r] = hn::Zero(kF32);
+        sums_[r][p] = hn::Zero(kF32);
       }
-    }
+    });
   }
-  for (Index offset = first * kVectorBytes; offset < last * kVectorBytes; offset += kVectorBytes) {
-    __builtin_prefetch(tile.a + panel_bytes + offset, 0, 2);
-    U32s w[kPanels];
-#pragma GCC unroll 6
-    for (Index p = 0; p < kPanels; ++p) {
-      w[p] = hn::Load(kU32, at<u32>(tile.w, p * panel_bytes + offset));
-    }
+
+  template <class Body>
+  static HWY_INLINE void for_each(const Body& body) {
 #pragma GCC unroll 8
-    for (Index r = 0; r < kTileRows; ++r) {
-      const U32s a = hn::Set(kU32, at<u32>(tile.a, offset)[r]);
+    for (Index r = 0; r < kRows; ++r) {
 #pragma GCC unroll 6
       for (Index p = 0; p < kPanels; ++p) {
-        sums[p][r] = F::add_products(a, w[p], sums[p][r]);
+        body(r, p);
       }
     }
   }
-#pragma GCC unroll 8
-  for (Index r = 0; r < kTileRows; ++r) {
-#pragma GCC unroll 6
-    for (Index p = 0; p < kPanels; ++p) {
-      const Index place = p * kFloatsPerPanel + r * kLanes;
-      F32s total = hn::Load(kF32, before + place);
-      if constexpr (kScaled) {
-        const F32s scale = hn::Mul(hn::Set(kF32, at<float>(tile.a, scales)[r]),
-                                   hn::Load(kF32, at<float>(tile.w, p * panel_bytes + scales)));
-        total = hn::MulAdd(F::to_float(sums[p][r]), scale, total);
-      } else {
-        total = hn::Add(F::to_float(sums[p][r]), total);
-      }
-      hn::Store(total, kF32, out + place);
+
+  HWY_INLINE void add_word(Index word) {
+    const Index offset = word * kVectorBytes;
+    __builtin_prefetch(a_ + panel_bytes_ + offset, 0, 2);
+    for_each([&](Index r, Index p) HWY_ATTR {
+      const U32s w = hn::Load(kU32, at<u32>(w_, p * panel_bytes_ + offset));
+      sums_[r][p] = F::add_products(hn::Set(kU32, at<u32>(a_, offset)[r]), w, sums_[r][p]);
+    });
+  }
+
+  /// `total` plus one sum, times the scales at offset `scales`.
+  template <Scale kScale>
+  [[nodiscard]] HWY_INLINE F32s added_to(F32s total, Index r, Index p, Index scales) const {
+    const F32s sum = F::to_float(sums_[r][p]);
+    if constexpr (kScale == Scale::kNone) {
+      return hn::Add(sum, total);
+    } else {
+      const F32s a = hn::Set(kF32, at<float>(a_, scales)[r]);
+      const F32s w = hn::Load(kF32, at<float>(w_, p * panel_bytes_ + scales));
+      const U32s exponents = hn::Add(hn::BitCast(kU32, a), hn::Sub(hn::BitCast(kU32, w), hn::Set(kU32, 127U << 23)));
+      return hn::MulAdd(sum, kScale == Scale::kByExponentSum ? hn::BitCast(kF32, exponents) : hn::Mul(a, w), total);
     }
   }
+
+ private:
+  const std::byte* a_;
+  const std::byte* w_;
+  Index panel_bytes_;
+  typename F::Sum sums_[kRows][kPanels];
+};
+
+/// For a tile whose sums are scaled once or never, and so can fill the registers.
+template <class F, Index kPanels, Scale kScale>
+HWY_INLINE void add_whole(const TileOperands& tile, const PanelLayout& layout, const float* before, float* out) {
+  Sums<F, kTileRows, kPanels> sums(tile.a, tile.w, layout.bytes, layout.total_correction);
+  for (Index word = 0; word < tile.words; ++word) {
+    sums.add_word(word);
+  }
+  const Index scales = layout.scales;
+  sums.for_each([&](Index r, Index p) HWY_ATTR {
+    const Index place = p * kFloatsPerPanel + r * kLanes;
+    hn::Store(sums.template added_to<kScale>(hn::Load(kF32, before + place), r, p, scales), kF32, out + place);
+  });
 }
 
-template <Index kPanels>
-HWY_INLINE bool is_folded(const TileOperands& tile, const PanelLayout& layout) {
-  bool folded = tile.a_is_folded;
-  for (Index p = 0; p < kPanels; ++p) {
-    folded = folded && *at<bool>(tile.w, p * layout.bytes + layout.folded);
+/// For a tile that is scaled once a period. It goes half the rows at a time, to keep their totals in registers too.
+template <class F, Index kPanels, Scale kScale>
+HWY_INLINE void add_periods(const TileOperands& tile, const PanelLayout& layout, const float* before, float* out) {
+  constexpr Index kRows = kTileRows / 2;
+  using Half = Sums<F, kRows, kPanels>;
+  const Index to_correction = layout.corrections - layout.scales;
+  for (Index first = 0; first < kTileRows; first += kRows) {
+    F32s totals[kRows][kPanels];
+    Half::for_each([&](Index r, Index p) HWY_ATTR { totals[r][p] = hn::Zero(kF32); });
+    for (Index word = 0, scales = layout.scales; word < tile.words; scales += kVectorBytes) {
+      Half sums(tile.a + first * 4, tile.w, layout.bytes, scales + to_correction);
+      const Index end = word + layout.period_words;
+      do {  // a period is at least 16 elements, which are a multiple of 4 words
+#pragma GCC unroll 4
+        for (Index i = 0; i < 4; ++i) {
+          sums.add_word(word++);
+        }
+      } while (word < end);
+      Half::for_each([&](Index r, Index p)
+                         HWY_ATTR { totals[r][p] = sums.template added_to<kScale>(totals[r][p], r, p, scales); });
+    }
+    Half::for_each([&](Index r, Index p) HWY_ATTR {
+      const Index place = p * kFloatsPerPanel + (first + r) * kLanes;
+      hn::Store(hn::Add(totals[r][p], hn::Load(kF32, before + place)), kF32, out + place);
+    });
   }
-  return folded;
 }
 
 /// out = before + the tile's product. A panel depth is always summed from zero. Folded panels differ in scale so
 /// little that this sum is exact however it is taken, so folding changes the speed and never a bit.
 template <class F, Index kPanels>
 HWY_NOINLINE void multiply_tile(const TileOperands tile, const PanelLayout& layout, const float* before, float* out) {
-  const Index panel_bytes = layout.bytes;
   for (Index i = 0; i < kPanels * kFloatsPerPanel; i += 16) {
     __builtin_prefetch(before + i);
   }
   if constexpr (hwy::IsSame<F, Int8Family>()) {
-    if (is_folded<kPanels>(tile, layout)) {
-      add_period<F, kPanels, true>(tile, panel_bytes, 0, tile.words, layout.scales, layout.total_correction, before,
-                                   out);
-      return;
+    PanelScales scales = tile.a_scales;
+    for (Index p = 0; p < kPanels; ++p) {
+      scales = std::min(scales, *at<PanelScales>(tile.w, p * layout.bytes + layout.kind));
+    }
+    if (scales == PanelScales::kFolded) {
+      add_whole<F, kPanels, Scale::kByProduct>(tile, layout, before, out);
+    } else if (scales == PanelScales::kPowersOfTwo) {
+      add_periods<F, kPanels, Scale::kByExponentSum>(tile, layout, before, out);
+    } else {
+      add_periods<F, kPanels, Scale::kByProduct>(tile, layout, before, out);
     }
   } else if (hwy::IsSame<F, Float32Family>() || layout.period == 0) {
-    add_period<F, kPanels, false>(tile, panel_bytes, 0, tile.words, 0, 0, before, out);
-    return;
-  }
-  HWY_ALIGN float partial[kPanels * kFloatsPerPanel];
-  std::memset(partial, 0, sizeof(partial));
-  const Index step = layout.period / elements_per_word(layout.family);
-  Index scales = layout.scales;
-  const Index to_correction = layout.corrections - scales;
-  for (Index word = 0; word < tile.words; word += step, scales += kVectorBytes) {
-    add_period<F, kPanels, true>(tile, panel_bytes, word, word + step, scales, scales + to_correction, partial,
-                                 partial);
-  }
-  for (Index i = 0; i < kPanels * kFloatsPerPanel; i += kLanes) {
-    hn::Store(hn::Add(hn::Load(kF32, partial + i), hn::Load(kF32, before + i)), kF32, out + i);
+    add_whole<F, kPanels, Scale::kNone>(tile, layout, before, out);
+  } else {
+    add_periods<F, kPanels, Scale::kByProduct>(tile, layout, before, out);
   }
 }
 
@@ -157,32 +193,42 @@ HWY_NOINLINE void finish_tile(const float* tile, Region region, const Epilogue& 
   });
 }
 
+/// Runs down `rows` of one tile's width, so that its panels of `w` stay in L1. Returns the sums that follow.
+template <class F>
+float* multiply_column(const BlockJob& job, const PanelLayout& layout, Index top, Index bottom, Index panel,
+                       Index count, float* sums) {
+  HWY_ALIGN float finished[F::kPanels * kFloatsPerPanel];
+  const Index words = layout.words(job.depth);
+  for (Index row = top; row < bottom; row += kTileRows, sums += count * kFloatsPerPanel) {
+    const std::byte* a = job.a + row / kLanes * layout.bytes;
+    const PanelScales a_scales = hwy::IsSame<F, Int8Family>() ? *at<PanelScales>(a, layout.kind) : PanelScales::kAny;
+    const TileOperands tile{a + row % kLanes * 4, job.w + panel * layout.bytes, words, a_scales};
+    const float* before = job.is_first ? kZeros : sums;
+    if (job.epilogue == nullptr) {
+      multiply_panels<F>(count, tile, layout, before, sums);
+    } else {
+      const Region region{job.region.row + row, job.region.col + panel * kLanes, std::min(kTileRows, bottom - row),
+                          std::min(count * kLanes, job.region.cols - panel * kLanes)};
+      prefetch_output(job.epilogue->out, region);
+      multiply_panels<F>(count, tile, layout, before, finished);
+      finish_tile(finished, region, *job.epilogue);
+    }
+  }
+  return sums;
+}
+
 template <class F>
 void multiply_block_as(const BlockJob& job, const PanelLayout& layout) {
+  constexpr Index kBandRows = 512;  // of `a`, which stay in L2 while the strip goes by
   const Index panels = ceil_div(job.region.cols, kLanes);
-  HWY_ALIGN float finished[F::kPanels * kFloatsPerPanel];
   float* sums = job.sums;
-  for (Index row = 0; row < job.region.rows; row += kTileRows) {
-    const std::byte* a = job.a + row / kLanes * layout.bytes;
-    const bool a_is_folded = hwy::IsSame<F, Int8Family>() && *at<bool>(a, layout.folded);
+  for (Index top = 0; top < job.region.rows; top += kBandRows) {
     for (Index panel = 0; panel < panels;) {
-      // A tile of one panel would be bound by its loads, so a run never ends in one.
+      // A tile of one panel would be bound by its loads, so a strip never ends in one.
       const Index left = panels - panel;
       const Index count = left == F::kPanels + 1 && F::kPanels > 2 ? F::kPanels - 1 : std::min(left, F::kPanels);
-      const TileOperands tile{a + row % kLanes * 4, job.w + panel * layout.bytes, layout.words(job.depth), a_is_folded};
-      const float* before = job.is_first ? kZeros : sums;
-      if (job.epilogue == nullptr) {
-        multiply_panels<F>(count, tile, layout, before, sums);
-      } else {
-        const Region region{job.region.row + row, job.region.col + panel * kLanes,
-                            std::min(kTileRows, job.region.rows - row),
-                            std::min(count * kLanes, job.region.cols - panel * kLanes)};
-        prefetch_output(job.epilogue->out, region);
-        multiply_panels<F>(count, tile, layout, before, finished);
-        finish_tile(finished, region, *job.epilogue);
-      }
+      sums = multiply_column<F>(job, layout, top, std::min(top + kBandRows, job.region.rows), panel, count, sums);
       panel += count;
-      sums += count * kFloatsPerPanel;
     }
   }
 }

@@ -17,10 +17,6 @@ namespace {
 constexpr Index kVectorBytes = HWY_MAX_BYTES;
 constexpr Index kStageBytes = 16384;
 
-bool runs_across_lines(const GemmInput& x) {
-  return x.q ? x.transposed : x.plain.col_stride != 1 && x.plain.row_stride == 1;
-}
-
 /// `region` is in the orientation of the operand's memory. `T` is float, BFloat16, or u8 for bare E2M1 codes.
 template <class T>
 void stage(const GemmInput& x, Region region, T* out, Index width) {
@@ -35,13 +31,13 @@ void stage(const GemmInput& x, Region region, T* out, Index width) {
   } else if (x.q) {
     decode_region(*x.q, region, x.in_values, out, width);
   } else {
-    read_region(runs_across_lines(x) ? x.plain.transposed() : x.plain, region, out, width);
+    read_region(x.runs_across_lines() ? x.plain.transposed() : x.plain, region, out, width);
   }
 }
 
 /// Starts fetching the region that will be staged next. Its rows are too short for the hardware to follow.
 void prefetch(const GemmInput& x, Region region) {
-  const Matrix plain = runs_across_lines(x) ? x.plain.transposed() : x.plain;
+  const Matrix plain = x.runs_across_lines() ? x.plain.transposed() : x.plain;
   if (!x.q && plain.col_stride != 1) {
     return;
   }
@@ -49,9 +45,15 @@ void prefetch(const GemmInput& x, Region region) {
       x.q ? static_cast<const void*>(x.q->codes_at(region.row, region.col)) : plain.at(region.row, region.col);
   const Index stride = x.q ? x.q->row_bytes : plain.row_stride * size_of(plain.dtype);
   const Index bytes = x.q ? (x.q->is_packed() ? region.cols / 2 : region.cols) : region.cols * size_of(plain.dtype);
-  for (Index row = 0; row < region.rows; ++row) {
-    for (Index byte = 0; byte < bytes + 63; byte += 64) {
-      __builtin_prefetch(static_cast<const std::byte*>(first) + row * stride + byte, 0, 2);
+  for (Index row = 0; row < region.rows && bytes > 0; ++row) {
+    const std::byte* start = static_cast<const std::byte*>(first) + row * stride;
+    for (Index byte = 0; byte < bytes; byte += 64) {
+      __builtin_prefetch(start + byte, 0, 2);
+    }
+    __builtin_prefetch(start + bytes - 1, 0, 2);
+    if (x.q) {
+      __builtin_prefetch(
+          x.q->scales + x.q->scale_index(region.row + row, region.col) * (x.q->scheme.scale_format ? 1 : 4), 0, 2);
     }
   }
 }
@@ -69,8 +71,11 @@ void pack_along(const GemmInput& x, Region region, const PanelLayout& layout, st
   const Index width = round_up(words * 4 / static_cast<Index>(sizeof(T)), kChunk);
   for (Index line = 0; line < region.rows; line += kLanes, panel += layout.bytes) {
     const Index lines = std::min(kLanes, region.rows - line);
-    prefetch(x, {region.row + line + kLanes, region.col, std::min(kLanes, x.rows - region.row - line - kLanes),
-                 region.cols});
+    const Index rest = region.rows - line - kLanes;
+    const Index deeper = region.col + region.cols;
+    prefetch(x, rest > 0 ? Region{region.row + line + kLanes, region.col, std::min(kLanes, rest), region.cols}
+                         : Region{region.row, deeper, std::min(kLanes, region.rows),
+                                  std::min(region.cols, x.depth - deeper)});
     stage(x, {region.row + line, region.col, lines, region.cols}, staged, width);
     zero_rows(staged, lines, kLanes, width);
     for (Index word = 0; word < words; word += kLanes) {
@@ -177,9 +182,12 @@ void pack_scales(const GemmInput& x, Region region, Index period, float* HWY_RES
     highest = hn::Max(highest, scale);
   }
   lowest = hn::Min(lowest, highest);
-  const bool folded = x.power_of_two_scales &&
-                      hn::AllTrue(kI32, hn::Le(hn::Sub(highest, lowest), hn::Set(kI32, Int8Family::kMaxFold << 23)));
-  *pointer_cast<bool>(panel + layout.folded) = folded;
+  const bool powers_of_two =
+      x.power_of_two_scales && hn::AllTrue(kI32, hn::Lt(highest, hn::Set(kI32, numerics::kInfBits)));
+  const bool folded =
+      powers_of_two && hn::AllTrue(kI32, hn::Le(hn::Sub(highest, lowest), hn::Set(kI32, Int8Family::kMaxFold << 23)));
+  *pointer_cast<PanelScales>(panel + layout.kind) =
+      folded ? PanelScales::kFolded : (powers_of_two ? PanelScales::kPowersOfTwo : PanelScales::kAny);
 
   const U32s offset = hn::BitCast(kU32, hn::Set(kU8, Int8Family::kOffset));
   I32s total = hn::Zero(kI32);
@@ -199,7 +207,10 @@ void pack_scales(const GemmInput& x, Region region, Index period, float* HWY_RES
     }
     total = hn::Add(total, excess);
     hn::Store(hn::Neg(excess), kI32, pointer_cast<std::int32_t>(panel + layout.corrections) + i * kLanes);
-    const F32s halved = hn::Mul(hn::BitCast(kF32, hn::IfThenZeroElse(is_zero(scale), scale)), hn::Set(kF32, 0.5F));
+    // A power of two that looks like zero scales only zeros, so 1 does as well and can be added as an exponent.
+    const F32s for_zeros = hn::Set(kF32, powers_of_two ? 1.0F : 0.0F);
+    const F32s usable = hn::IfThenElse(hn::RebindMask(kF32, is_zero(scale)), for_zeros, hn::BitCast(kF32, scale));
+    const F32s halved = hn::Mul(usable, hn::Set(kF32, 0.5F));
     hn::Store(hn::BitCast(kI32, halved), kI32, scales + i * kLanes);
   }
   hn::Store(hn::Neg(total), kI32, pointer_cast<std::int32_t>(panel + layout.total_correction));
@@ -207,7 +218,7 @@ void pack_scales(const GemmInput& x, Region region, Index period, float* HWY_RES
 
 template <class T>
 void pack_as(const GemmInput& x, Side side, Region region, const PanelLayout& layout, std::byte* panels) {
-  if (runs_across_lines(x)) {
+  if (x.runs_across_lines()) {
     pack_across<T>(x, region, layout, panels);
   } else {
     pack_along<T>(x, region, layout, panels);

@@ -7,7 +7,7 @@ namespace {
 
 using numerics::u32;
 
-constexpr Index kWordsPerPanel = 256;
+constexpr Index kWordsPerPanel = 128;  // so that a register tile's panels fit in L1
 
 /// Bounds on the binary exponents of an operand's scales. Both include 0, so they also bound any subset of them.
 struct ScaleRange {

@@ -30,6 +30,11 @@ struct GemmInput {
   Scaling in_values = Scaling::kNone;
   bool on_partial_sums = false;
   bool power_of_two_scales = false;
+
+  /// Whether neighbours in memory belong to neighbouring lines.
+  [[nodiscard]] bool runs_across_lines() const {
+    return q ? transposed : plain.col_stride != 1 && plain.row_stride == 1;
+  }
 };
 
 struct GemmPlan {

@@ -19,9 +19,15 @@ struct Magnitudes {
   static constexpr bool kPairs = sizeof(T) == 2;
   static constexpr Index kPerVector = HWY_MAX_BYTES / sizeof(T);
 
-  static HWY_INLINE U32s load(const T* x) {
-    return hn::And(hn::BitCast(kU32, hn::LoadU(kU8, pointer_cast<const u8>(x))),
-                   hn::Set(kU32, kPairs ? 0x7FFF7FFFU : 0x7FFFFFFFU));
+  /// With `kRagged`, only the first `count` elements count.
+  template <bool kRagged = false>
+  static HWY_INLINE U32s load(const T* x, [[maybe_unused]] Index count = 0) {
+    const hn::ScalableTag<hwy::MakeUnsigned<T>> tag;
+    auto bits = hn::LoadU(tag, pointer_cast<const hwy::MakeUnsigned<T>>(x));
+    if constexpr (kRagged) {
+      bits = hn::IfThenElseZero(hn::FirstN(tag, std::clamp<Index>(count, 0, kPerVector)), bits);
+    }
+    return hn::And(hn::BitCast(kU32, bits), hn::Set(kU32, kPairs ? 0x7FFF7FFFU : 0x7FFFFFFFU));
   }
 
   // Signed, which is the same here and exists on more targets.
@@ -39,9 +45,12 @@ struct Magnitudes {
   }
 
   /// One word for every 4 of the `kChunk` elements at `x`.
-  static HWY_INLINE U32s quads(const T* x) {
-    const U32s first = halve(load(x), load(x + kPerVector));
-    return kPairs ? first : halve(first, halve(load(x + 2 * kPerVector), load(x + 3 * kPerVector)));
+  template <bool kRagged>
+  static HWY_INLINE U32s quads(const T* x, Index count) {
+    const auto pair = [&](Index at) HWY_ATTR {
+      return halve(load<kRagged>(x + at, count - at), load<kRagged>(x + at + kPerVector, count - at - kPerVector));
+    };
+    return kPairs ? pair(0) : halve(pair(0), pair(2 * kPerVector));
   }
 };
 
@@ -62,9 +71,13 @@ float rows_amax(const Tile<T>& tile, Index first_row, Index rows) {
   U32s odd = even;
   for (Index row = first_row; row < first_row + rows; ++row) {
     const T* x = tile.row(row);
-    for (Index col = 0; col < tile.width; col += 2 * M::kPerVector) {
+    Index col = 0;
+    for (; col + 2 * M::kPerVector <= tile.region.cols; col += 2 * M::kPerVector) {
       even = M::max(even, M::load(x + col));
       odd = M::max(odd, M::load(x + col + M::kPerVector));
+    }
+    for (; col < tile.region.cols; col += M::kPerVector) {
+      even = M::max(even, M::template load<true>(x + col, tile.region.cols - col));
     }
   }
   return numerics::from_bits(hn::ReduceMax(kU32, M::to_floats(M::max(even, odd))));
@@ -94,6 +107,7 @@ void columns_amax(const Tile<T>& tile, Index first_row, Index rows, float* HWY_R
     store(left, out + col);
     store(right, out + col + M::kPerVector);
   }
+  std::fill(out + tile.region.cols, out + tile.width, 0.0F);
 }
 
 /// Reduces each run of `1 << shift` of `count` words to a float32 amax, in place. `shift` is at least 2.
@@ -123,10 +137,16 @@ void blocks_amax(const Tile<T>& tile, int row_shift, int col_shift, float* HWY_R
   const Index rows = tile.region.rows;
   if (row_shift == 0) {
     u32* words = pointer_cast<u32>(out);
+    const Index cols = tile.region.cols;
+    const Index width = tile.width;
     for (Index row = 0; row < rows; ++row) {
       const T* x = tile.row(row);
-      for (Index col = 0; col < tile.width; col += kChunk, words += kLanes) {
-        hn::StoreU(Magnitudes<T>::quads(x + col), kU32, words);
+      Index col = 0;
+      for (; col + kChunk <= cols; col += kChunk, words += kLanes) {
+        hn::StoreU(Magnitudes<T>::template quads<false>(x + col, 0), kU32, words);
+      }
+      for (; col < width; col += kChunk, words += kLanes) {
+        hn::StoreU(Magnitudes<T>::template quads<true>(x + col, cols - col), kU32, words);
       }
     }
     reduce_runs<T>(out, rows * tile.width / 4, col_shift - 2);

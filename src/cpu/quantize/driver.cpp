@@ -10,8 +10,9 @@
 namespace nybble::cpu {
 namespace {
 
-constexpr Index kSmallTile = 8192;         // elements that stay in L1 from the amax to the cast
-constexpr Index kLongestWholeRow = 65536;  // elements that stay in L2
+constexpr Index kSmallTile = 12288;           // elements that stay in L1 from the amax to the cast
+constexpr Index kLongestWholeRow = 65536;     // elements that stay in L2
+constexpr Index kLargerThanCache = 12 << 20;  // elements, with their codes
 constexpr double kCyclesPerElement = 0.3;
 
 /// What the schemes ask of a tile.
@@ -20,6 +21,7 @@ struct TileNeeds {
   Index cols = kTileAlignment;
   Index padded_rows = 1;
   bool whole_rows = false;
+  bool zero_padding = false;
 };
 
 class Tiling {
@@ -30,7 +32,7 @@ class Tiling {
     // Taller tiles stay wide enough for each row to be a long read.
     const Index widest = least_rows == 1 ? kSmallTile : (x.col_stride == 1 ? 1024 : 256);
     cols_ = round_up(ceil_div(x.cols, needs.whole_rows ? 1 : ceil_div(x.cols, widest)), needs.cols);
-    rows_ = std::max<Index>(kSmallTile / cols_ / least_rows, 1) * least_rows;
+    rows_ = ceil_div(kSmallTile, cols_ * least_rows) * least_rows;
     rows_ = std::min(rows_, round_up(x.rows, needs.padded_rows));
     across_ = ceil_div(x.cols, cols_);
     count_ = across_ * ceil_div(x.rows, rows_);
@@ -43,8 +45,8 @@ class Tiling {
     parallel_for(threads, count_, [&](Index index, int thread) {
       const Region region = region_of(index);
       const Region next = region_of(std::min(index + 1, count_ - 1));
-      body(TileJob{x_, region, round_up(region.cols, needs_.cols), round_up(region.rows, needs_.padded_rows),
-                   x_.at(next.row, next.col), scratch.of(thread)});
+      body(TileJob{x_, region, round_up(region.cols, needs_.cols), round_up(region.rows, needs_.padded_rows), next,
+                   scratch.of(thread), needs_.zero_padding});
     });
   }
 
@@ -68,6 +70,7 @@ void add_needs(TileNeeds& needs, const QuantizedTensor& q) {
   const bool by_rows = q.axis == Axis::kRow;
   needs.rows = std::max<Index>(needs.rows, by_rows ? block.across : block.along);
   needs.cols = std::max<Index>(needs.cols, by_rows ? block.along : block.across);
+  needs.zero_padding |= (by_rows && q.scheme.hadamard) || q.scheme.four_over_six != FourOverSix::kOff;
   if (!by_rows && q.scheme.hadamard) {
     needs.padded_rows = numerics::kHadamardRun;
     needs.rows = std::max(needs.rows, needs.padded_rows);
@@ -141,8 +144,12 @@ class Quantization {
         requests[count++] = amax_of(i, part);
       }
     }
+    // A plain amax of the tensor reads fastest in long rows, whatever shape the blocks have.
+    const bool plain = std::ranges::none_of(requests, [](const WideAmax& r) { return r.per_line || r.hadamard; });
     MeasureTile* kernel = measure_tile_kernel();
-    Tiling(matrix(part), needs_).run(ctx_, [&](const TileJob& job) { kernel(job, std::span(requests).first(count)); });
+    Tiling(matrix(part), plain ? TileNeeds{} : needs_).run(ctx_, [&](const TileJob& job) {
+      kernel(job, std::span(requests).first(count));
+    });
   }
 
   static void finish_global(const QuantizedTensor& q) {
@@ -162,6 +169,7 @@ class Quantization {
     for (std::size_t i = 0; i < outputs_.size(); ++i) {
       QuantizeTarget& target = targets[i];
       target = {.q = matrix_of(*outputs_[i], part, parts_), .amax = amax_of(i, part), .seed = options_.seed};
+      target.bypass_cache = x_.rows * x_.cols >= kLargerThanCache;
       target.first_row = part * target.q.rows;
       if (x_.dtype == DType::kBFloat16 && target.q.scheme.block.along != Block::kWhole) {
         target.largest_multiplier = numerics::kBFloat16Max;  // as Transformer Engine's block kernels have it

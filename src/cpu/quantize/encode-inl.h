@@ -6,151 +6,183 @@
 #define NYBBLE_ENCODE_INL_H
 #endif
 
+#include "cpu/quantize/rounders-inl.h"
 #include "cpu/quantize/scales-inl.h"
-#include "nybble/numerics/random.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 
-class VectorEncoder {
+/// The byte that holds the sign of each of `kChunk` elements.
+template <class T>
+HWY_INLINE U8s top_bytes(const T* x) {
+  const auto top_halves = [words = pointer_cast<const u16>(x)](Index half) HWY_ATTR {
+    if constexpr (sizeof(T) == 2) {
+      return hn::BitCast(kU8, hn::LoadU(kU16, words + half * 2 * kLanes));
+    } else {
+      const u16* at = words + half * 4 * kLanes;
+      return hn::BitCast(kU8, hn::ConcatOdd(kU16, hn::LoadU(kU16, at + 2 * kLanes), hn::LoadU(kU16, at)));
+    }
+  };
+  return hn::ConcatOdd(kU8, top_halves(1), top_halves(0));
+}
+
+/// Moves bytes from a buffer that is being filled to memory, without first reading that memory into the cache. It
+/// follows a little behind, a line at a time, so that writing overlaps the work on later bytes.
+class Streamer {
  public:
-  explicit VectorEncoder(const numerics::FormatSpec& f)
-      : max_(hn::Set(kU32, numerics::to_bits(f.max))),
-        min_normal_(hn::Set(kI32, static_cast<int>(f.min_exponent_field() << 23))),
-        anchor_step_(hn::Set(kU32, (1U << 23) + (1U << f.mantissa_bits))),
-        to_low_bits_(hn::Set(kF32, numerics::power_of_two(f.mantissa_bits - 23))),
-        reciprocal_(hn::Set(kU32, (254U + f.mantissa_bits) << 23)),
-        code_offset_(hn::Set(kU8, static_cast<u8>(f.min_exponent_field() << f.mantissa_bits))),
-        sign_bit_(hn::Set(kU8, f.sign_bit())),
-        unsigned_code_(hn::Set(kU8, f.specials == numerics::Specials::kNegativeZeroIsNan ? 0 : 0xFF)),
-        mantissa_bits_(f.mantissa_bits) {}
-
-  /// The low byte of each lane is the unsigned code, plus an offset that `finish` removes.
-  [[nodiscard]] HWY_INLINE U32s nearest(F32s magnitude) const {
-    const F32s clamped = clamp(magnitude);
-    const U32s anchor = hn::Mul(hn::ShiftRight<23>(at_least_normal(clamped)), anchor_step_);
-    return hn::BitCast(kU32, hn::MulAdd(clamped, to_low_bits_, hn::BitCast(kF32, anchor)));
+  HWY_INLINE void start(const u8* from, u8* to) {
+    start_ = from;
+    next_ = from + -std::bit_cast<std::uintptr_t>(to) % kLine;
+    to_ = to;
   }
 
-  [[nodiscard]] HWY_INLINE U32s stochastic(F32s magnitude, const u8* random) const {
-    const F32s clamped = clamp(magnitude);
-    const U32s binade = hn::And(at_least_normal(clamped), hn::Set(kU32, numerics::kInfBits));
-    const F32s steps = hn::Mul(clamped, hn::BitCast(kF32, hn::Sub(reciprocal_, binade)));
-    const F32s noise = hn::ConvertTo(kF32, hn::PromoteTo(kI32, hn::LoadU(kQuarterU8, random)));
-    const I32s whole_steps = hn::ConvertInRangeTo(kI32, hn::MulAdd(noise, hn::Set(kF32, 0x1p-8F), steps));
-    return hn::Add(hn::BitCast(kU32, whole_steps), hn::ShiftRightSame(binade, 23 - mantissa_bits_));
+  HWY_INLINE void follow(const u8* filled) {
+    if (filled - next_ >= 8 * kLine) {
+      move_line();
+    }
   }
 
-  /// Narrows four results to bytes, and gives them the signs of the `kChunk` elements at `x`.
-  template <class T>
-  [[nodiscard]] HWY_INLINE U8s finish(const U32s (&lanes)[4], const T* x) const {
-    const U8s codes = hn::Sub(hn::OrderedTruncate2To(kU8, hn::OrderedTruncate2To(kU16, lanes[0], lanes[1]),
-                                                     hn::OrderedTruncate2To(kU16, lanes[2], lanes[3])),
-                              code_offset_);
-    const auto negative = hn::RebindMask(kU8, hn::IsNegative(hn::BitCast(kI8, top_bytes(x))));
-    return hn::MaskedAddOr(codes, hn::AndNot(hn::Eq(codes, unsigned_code_), negative), codes, sign_bit_);
+  HWY_INLINE void finish(const u8* end) {
+    const Index head = std::min((next_ - start_) % kLine, end - start_);
+    while (end - next_ >= kLine) {
+      move_line();
+    }
+    move_part(start_, head);
+    move_part(next_, end - next_);
   }
 
  private:
-  [[nodiscard]] HWY_INLINE F32s clamp(F32s magnitude) const {
-    return hn::BitCast(kF32, hn::Min(hn::BitCast(kU32, magnitude), max_));
+  static constexpr Index kLine = 64;
+
+  HWY_INLINE void move_line() {
+    for (Index i = 0; i < kLine; i += kChunk, next_ += kChunk) {
+      hn::Stream(hn::LoadU(kU8, next_), kU8, to_ + (next_ - start_));
+    }
   }
 
-  [[nodiscard]] HWY_INLINE U32s at_least_normal(F32s magnitude) const {
-    return hn::BitCast(kU32, hn::Max(hn::BitCast(kI32, magnitude), min_normal_));
+  // Not a masked store: even its unwritten lanes are slow where they touch a streamed line.
+  HWY_INLINE void move_part(const u8* from, Index count) const {
+    if (count > 0) {
+      std::memcpy(to_ + (from - start_), from, count);
+    }
   }
 
-  template <class T>
-  static HWY_INLINE U8s top_bytes(const T* x) {
-    const auto top_halves = [words = pointer_cast<const u16>(x)](Index half) HWY_ATTR {
-      if constexpr (sizeof(T) == 2) {
-        return hn::BitCast(kU8, hn::LoadU(kU16, words + half * 2 * kLanes));
-      } else {
-        const u16* at = words + half * 4 * kLanes;
-        return hn::BitCast(kU8, hn::ConcatOdd(kU16, hn::LoadU(kU16, at + 2 * kLanes), hn::LoadU(kU16, at)));
-      }
-    };
-    return hn::ConcatOdd(kU8, top_halves(1), top_halves(0));
-  }
-
-  U32s max_;
-  I32s min_normal_;
-  U32s anchor_step_;
-  F32s to_low_bits_;
-  U32s reciprocal_;
-  U8s code_offset_;
-  U8s sign_bit_;
-  U8s unsigned_code_;  // the code that never takes a sign: zero in FNUZ, and none otherwise
-  int mantissa_bits_;
+  const u8* start_ = nullptr;
+  const u8* next_ = nullptr;
+  u8* to_ = nullptr;
 };
 
-/// One random byte for each of `width` elements of a row of the tile.
-HWY_NOINLINE inline void draw_row(const QuantizeTarget& target, Index row, Index col, Index width,
-                                  u32* HWY_RESTRICT out) {
-  const auto first = static_cast<u32>(col / numerics::kElementsPerDraw);
-  const auto count = static_cast<u32>(round_up(width / numerics::kElementsPerDraw, kLanes));
-  const numerics::u64 seed = target.seed;
-  const auto stream = static_cast<u32>(target.q.axis);
-  const numerics::u64 place = target.first_row + row;
-  for (u32 i = 0; i < count; ++i, out += 4) {
-    const numerics::Random128 bits = numerics::rounding_bits(seed, stream, place, first + i);
-    out[0] = bits.x;
-    out[1] = bits.y;
-    out[2] = bits.z;
-    out[3] = bits.w;
+/// A line that is only partly in `region` takes an ordinary store, as do scales. While one of those waits for memory,
+/// so does every streaming store behind it.
+inline void prefetch_unstreamed(const QuantizedMatrix& q, Region region) {
+  const Index scale_bytes = q.scheme.scale_format ? 1 : 4;
+  const Index end = region.col + region.cols;
+  const bool whole_rows = region.cols == q.cols;
+  for (Index row = region.row; row < region.row + region.rows; row += whole_rows ? region.rows : 1) {
+    const Index last = whole_rows ? row + region.rows - 1 : row;
+    for (const u8* edge : {q.codes_at(row, region.col), q.codes_at(last, end)}) {
+      if (std::bit_cast<std::uintptr_t>(edge) % 64 != 0) {
+        __builtin_prefetch(edge, 1);
+      }
+    }
+    const bool new_scales = row == region.row || row >> q.row_shift != (row - 1) >> q.row_shift;
+    for (Index at = q.scale_index(row, region.col) * scale_bytes;
+         new_scales && at < q.scale_index(last, end - 1) * scale_bytes + 64; at += 64) {
+      __builtin_prefetch(q.scales + at, 1);
+    }
   }
 }
 
-template <bool kPerColumn, bool kPacked, bool kStochastic, class T>
+template <class Rounder, bool kPacked, class T>
 HWY_NOINLINE void encode_rows(const Tile<T> tile, const QuantizeTarget& target, Grid grid,
                               const TileWorkspace& workspace) {
-  const QuantizedMatrix& q = target.q;
-  const VectorEncoder encoder(numerics::spec(q.scheme.format));
+  Rounder rounder(target, workspace);
+  const QuantizedMatrix q = target.q;  // a copy, which the compiler can keep in registers across byte stores
+  const numerics::FormatSpec format = numerics::spec(q.scheme.format);
+  const U8s sign_bit = hn::Set(kU8, format.sign_bit());
   const Index cols = tile.region.cols;
-  const int shift = q.col_shift;
-  const u8* random = pointer_cast<const u8>(workspace.random);
-  for (Index row = 0; row < tile.region.rows; ++row) {
-    if constexpr (kStochastic) {
-      draw_row(target, tile.region.row + row, tile.region.col, tile.width, workspace.random);
-    }
+  const Index row_bytes = kPacked ? ceil_div(cols, 2) : cols;
+  u8* const first = q.codes_at(tile.region.row, tile.region.col);
+  // Staged rows lie end to end, and each one overwrites what the last stored past its end.
+  const bool staged = target.bypass_cache;
+  const Index writable = staged ? tile.width : cols;
+  u8* out = staged ? workspace.codes : first;
+  Streamer streamer;
+  streamer.start(out, first);
+
+  for (Index row = 0; row < tile.region.rows; ++row, out += staged ? row_bytes : q.row_bytes) {
+    rounder.start_row({tile.region.row + row, tile.region.col, 1, tile.width}, (row >> q.row_shift) * grid.cols);
     const T* x = tile.row(row);
-    const float* multipliers = workspace.multipliers + (row >> q.row_shift) * grid.cols;
     const std::byte* ahead = tile.next.data + row * tile.next.row_bytes;
-    u8* out = q.codes_at(tile.region.row + row, tile.region.col);
     for (Index col = 0; col < cols; col += kChunk, ahead += kChunk * tile.next.element_bytes) {
       for (Index line = 0; line < kChunk * static_cast<Index>(sizeof(T)); line += 64) {
-        __builtin_prefetch(ahead + line, 0, 2);
+        __builtin_prefetch(ahead + line);
       }
-      U32s lanes[4];
-#pragma GCC unroll 4
-      for (Index i = 0; i < 4; ++i) {
-        const Index at = col + i * kLanes;
-        const F32s multiplier =
-            kPerColumn ? hn::LoadU(kF32, multipliers + at) : hn::Set(kF32, multipliers[at >> shift]);
-        const F32s magnitude = hn::Mul(hn::Abs(load_floats(x + at)), multiplier);
-        lanes[i] = kStochastic ? encoder.stochastic(magnitude, random + at) : encoder.nearest(magnitude);
+      if (staged) {
+        streamer.follow(out + (kPacked ? col >> 1 : col));
       }
-      const U8s codes = encoder.finish(lanes, x + col);
+      const U8s unsigned_codes = rounder.codes(x, col);
+      const U16s tops = hn::BitCast(kU16, top_bytes(x + col));
+      U8s signs = hn::BitCast(kU8, hn::ShiftRightSame(tops, kPacked ? 4 : 8 - format.bits()));
+      if (!kPacked && format.specials == numerics::Specials::kNegativeZeroIsNan) {
+        signs = hn::IfThenZeroElse(hn::Eq(unsigned_codes, hn::Zero(kU8)), signs);
+      }
+      const U8s codes = hn::OrAnd(unsigned_codes, signs, sign_bit);
       if constexpr (kPacked) {
         const U16s pairs = hn::BitCast(kU16, codes);
-        store_up_to(hn::TruncateTo(kHalfU8, hn::Or(pairs, hn::ShiftRight<4>(pairs))), kHalfU8, out + col / 2,
-                    (cols - col + 1) / 2);
+        store_up_to(hn::TruncateTo(kHalfU8, hn::Or(pairs, hn::ShiftRight<4>(pairs))), kHalfU8, out + (col >> 1),
+                    (writable - col + 1) >> 1);
       } else {
-        store_up_to(codes, kU8, out + col, cols - col);
+        store_up_to(codes, kU8, out + col, writable - col);
       }
+    }
+    if (kPacked && cols % 2 != 0) {
+      out[cols / 2] &= 0xF;
+    }
+    if (staged && (row_bytes != q.row_bytes || row + 1 == tile.region.rows)) {
+      streamer.finish(out + row_bytes);
+      streamer.start(out + row_bytes, first + (row + 1) * q.row_bytes);
     }
   }
 }
 
+template <class Rounder, class T>
+void encode_with(const Tile<T>& tile, const QuantizeTarget& target, Grid grid, const TileWorkspace& workspace) {
+  (target.q.is_packed() ? encode_rows<Rounder, true, T> : encode_rows<Rounder, false, T>)(tile, target, grid,
+                                                                                          workspace);
+}
+
+template <Multipliers kKind, class T>
+void encode_by_kind(const Tile<T>& tile, const QuantizeTarget& target, Grid grid, const TileWorkspace& workspace) {
+  const Scheme& scheme = target.q.scheme;
+  const bool stochastic = scheme.rounding == Rounding::kStochastic;
+  using Shifting = ShiftRounder<kKind == Multipliers::kEach>;
+  if constexpr (Shifting::kAvailable && sizeof(T) == 2 && kKind != Multipliers::kTwo) {
+    const bool powers_of_two = scheme.rule == ScaleRule::kPow2 || scheme.scale_format == Format::kE8M0;
+    if (powers_of_two && !stochastic && Shifting::arrange(scheme.format, grid.count(), workspace)) {
+      encode_with<Shifting>(tile, target, grid, workspace);
+      return;
+    }
+  }
+  FloatRounder<kKind, false>::arrange(workspace.multipliers, grid.count());
+  if (stochastic) {
+    encode_with<FloatRounder<kKind, true>>(tile, target, grid, workspace);
+  } else {
+    encode_with<FloatRounder<kKind, false>>(tile, target, grid, workspace);
+  }
+}
+
+/// May reorder `workspace.multipliers`.
 template <class T>
 void encode_tile(const Tile<T>& tile, const QuantizeTarget& target, Grid grid, const TileWorkspace& workspace) {
-  static constexpr decltype(&encode_rows<false, false, false, T>) kVariants[2][2][2] = {
-      {{encode_rows<false, false, false, T>, encode_rows<false, false, true, T>},
-       {encode_rows<false, true, false, T>, encode_rows<false, true, true, T>}},
-      {{encode_rows<true, false, false, T>, encode_rows<true, false, true, T>},
-       {encode_rows<true, true, false, T>, encode_rows<true, true, true, T>}}};
-  const QuantizedMatrix& q = target.q;
-  kVariants[q.col_shift == 0][q.is_packed()][q.scheme.rounding == Rounding::kStochastic](tile, target, grid, workspace);
+  constexpr Multipliers kShortBlocks = kLanes == 16 ? Multipliers::kTwo : Multipliers::kOne;
+  if (target.q.col_shift == 0) {
+    encode_by_kind<Multipliers::kEach>(tile, target, grid, workspace);
+  } else if (target.q.col_shift == 4) {
+    encode_by_kind<kShortBlocks>(tile, target, grid, workspace);
+  } else {
+    encode_by_kind<Multipliers::kOne>(tile, target, grid, workspace);
+  }
 }
 
 /// Replaces each byte code of the tile by `recode(x, multiplier, code)`, for the rare cases that are not the usual

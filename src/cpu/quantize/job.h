@@ -23,7 +23,8 @@ struct QuantizeTarget {
   WideAmax amax;
   float largest_multiplier = numerics::kFloat32Max;
   std::uint64_t seed = 0;
-  Index first_row = 0;  ///< of this matrix in its stack, to key the random bits
+  Index first_row = 0;        ///< of this matrix in its stack, to key the random bits
+  bool bypass_cache = false;  ///< for codes too large to stay there
   const float* delayed_multiplier = nullptr;
   float* delayed_amax = nullptr;
 };
@@ -31,10 +32,11 @@ struct QuantizeTarget {
 struct TileJob {
   Matrix x;
   Region region;
-  Index width = 0;                  ///< `region.cols`, padded to whole blocks
-  Index height = 0;                 ///< `region.rows`, padded to whole runs if columns are transformed
-  const std::byte* next = nullptr;  ///< where the following tile starts, for prefetching
+  Index width = 0;   ///< `region.cols`, padded to whole blocks
+  Index height = 0;  ///< `region.rows`, padded to whole runs if columns are transformed
+  Region next;       ///< the tile that this thread will probably take next, for prefetching
   std::byte* workspace = nullptr;
+  bool needs_zero_padding = false;
 };
 
 /// The buffers that a tile needs, carved from one slab.
@@ -50,7 +52,9 @@ struct TileWorkspace {
     multipliers = static_cast<float*>(take(blocks));
     stored = static_cast<std::uint32_t*>(take(blocks));
     globals = static_cast<float*>(take(blocks));
-    random = static_cast<std::uint32_t*>(take(round_up(width, 256) / 4));
+    thresholds = take(blocks);
+    codes = static_cast<std::uint8_t*>(take(elements / 4 + 16));
+    random = static_cast<std::uint32_t*>(take(round_up(width, 512) / 4));
     staged = take(elements);
     transformed = take(elements / 2);
     errors = static_cast<float*>(take(elements / 8 + 4 * blocks));
@@ -60,6 +64,8 @@ struct TileWorkspace {
   float* multipliers;
   std::uint32_t* stored;
   float* globals;
+  void* thresholds;
+  std::uint8_t* codes;
   std::uint32_t* random;
   void* staged;
   void* transformed;

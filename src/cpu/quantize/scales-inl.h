@@ -86,7 +86,7 @@ inline void apply_two_levels(const QuantizedMatrix& q, Index count, const TileWo
   }
 }
 
-/// Adds up, in index order, the errors of `count` runs of `length`: laid out as in `hadamard_runs`.
+/// Adds up, in index order, the errors of `count` runs of `length`, whose elements are `step` apart.
 template <Index kRunStep, class T>
 HWY_NOINLINE void add_run_errors(const T* x, Index step, Index length, Index count, const Scheme& scheme,
                                  const float* multipliers, const u32* stored, const float* globals,

@@ -65,6 +65,11 @@ void measure_tile(const TileJob& job, std::span<const WideAmax> requests) {
 
 void quantize_tile(const TileJob& job, std::span<const QuantizeTarget> targets) {
   const TileWorkspace workspace(job.workspace, job.height, job.width);
+  for (const QuantizeTarget& target : targets) {
+    if (target.bypass_cache) {
+      prefetch_unstreamed(target.q, job.next);
+    }
+  }
   with_tile(job, workspace, [&](const auto& tile) HWY_ATTR {
     for (const QuantizeTarget& target : targets) {
       if (target.q.scheme.hadamard) {

@@ -23,7 +23,7 @@ void undo_hadamard(float* values, Index width, Index rows, Axis axis) {
     return;
   }
   for (float* band = values; band < values + rows * width; band += kRun * width) {
-#pragma GCC ivdep
+    NYBBLE_INDEPENDENT_ITERATIONS
     for (Index col = 0; col < width; ++col) {
       float run[kRun];
 #pragma GCC unroll 16

@@ -55,7 +55,7 @@ void gather_amaxes(const Tile<T>& tile, const QuantizeTarget& target, Grid grid,
 template <class Rule>
 HWY_INLINE void apply_rule(Index count, float* HWY_RESTRICT multipliers, u32* HWY_RESTRICT stored, Rule rule) {
   const Index padded = round_up(count, kLanes);
-#pragma GCC ivdep
+  NYBBLE_INDEPENDENT_ITERATIONS
   for (Index i = 0; i < padded; ++i) {
     const numerics::BlockScale scale = rule(i);
     multipliers[i] = scale.multiplier;
@@ -95,7 +95,7 @@ HWY_NOINLINE void add_run_errors(const T* x, Index step, Index length, Index cou
   const bool squared = scheme.four_over_six == FourOverSix::kMse;
   std::fill_n(totals, count, 0.0F);
   for (Index i = 0; i < length; ++i) {
-#pragma GCC ivdep
+    NYBBLE_INDEPENDENT_ITERATIONS
     for (Index run = 0; run < count; ++run) {
       const float error =
           rule.error(element(x, run * kRunStep + i * step), {multipliers[run], stored[run]}, globals[run]);

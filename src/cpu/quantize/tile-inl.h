@@ -74,7 +74,7 @@ HWY_INLINE float element(const BFloat16* x, Index index) {
 /// Transforms 16 rows of `count` columns. The compiler vectorises across the columns.
 template <class T>
 HWY_INLINE void hadamard_down(const T* HWY_RESTRICT x, Index stride, Index count, u16* HWY_RESTRICT out) {
-#pragma GCC ivdep
+  NYBBLE_INDEPENDENT_ITERATIONS
   for (Index col = 0; col < count; ++col) {
     float values[numerics::kHadamardRun];
 #pragma GCC unroll 16
@@ -108,7 +108,7 @@ HWY_INLINE void hadamard_along(const T* x, Index count, BFloat16* out) {
       run[v] = hn::Mul(load_floats(x + start + v * kLanes), hn::LoadU(kF32, kWeights.data() + v * kLanes));
       run[v] = v == 0 ? hn::Add(run[v], first_to_plus_zero) : run[v];
 #pragma GCC unroll 4
-      for (int stage = 0; (1 << stage) < kLanes; ++stage) {
+      for (int stage = 0; stage < kLaneBits; ++stage) {
         const auto partner = hn::IndicesFromVec(kF32, hn::Xor(lane, hn::Set(kU32, 1U << stage)));
         const F32s sign = hn::BitCast(kF32, hn::ShiftLeft<31>(hn::ShiftRightSame(lane, stage)));
         run[v] = hn::Add(hn::TableLookupLanes(run[v], partner), hn::Xor(run[v], sign));

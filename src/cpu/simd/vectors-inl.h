@@ -9,9 +9,17 @@
 #include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
+#include <bit>
 #include <cstring>
 
 #include "core/matrix.h"
+
+// Lets GCC vectorise the next loop without checking for overlap. Clang's own form warns wherever it then does not.
+#ifdef __clang__
+#define NYBBLE_INDEPENDENT_ITERATIONS
+#else
+#define NYBBLE_INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
+#endif
 
 HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
@@ -43,6 +51,7 @@ using U8s = hn::Vec<hn::ScalableTag<u8>>;
 
 /// 32-bit lanes in a vector. Every compiled target has a fixed width, from 4 to 16.
 inline constexpr Index kLanes = HWY_MAX_BYTES / 4;
+inline constexpr int kLaneBits = std::countr_zero(std::size_t{kLanes});
 /// The elements behind one vector of byte codes.
 inline constexpr Index kChunk = 4 * kLanes;
 
@@ -136,7 +145,7 @@ inline void write_row(const float* values, Index count, DType dtype, void* out) 
 /// Transposes `kLanes` vectors in place. A perfect shuffle, repeated once for each bit of the lane index.
 HWY_INLINE void transpose_square(U32s* HWY_RESTRICT rows) {
 #pragma GCC unroll 4
-  for (int round = 0; (Index{1} << round) < kLanes; ++round) {
+  for (int round = 0; round < kLaneBits; ++round) {
     U32s shuffled[kLanes];
 #pragma GCC unroll 8
     for (Index i = 0; i < kLanes / 2; ++i) {

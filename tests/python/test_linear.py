@@ -95,7 +95,9 @@ def test_a_non_finite_gradient_reaches_the_parameters(make_recipe, poison):
 
     _, dx, dw, db = run(te.Linear(32, 16), torch.randn(8, 32), grad, make_recipe())
 
-    assert not (dx[2].isfinite().any() or dw[5].isfinite().any() or db[5].isfinite())
+    assert not dx[2].isfinite().any()
+    assert not dw[5].isfinite().any()
+    assert not db[5].isfinite()
 
 
 @every_recipe

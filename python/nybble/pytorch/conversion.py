@@ -40,7 +40,7 @@ class Converted(QuantizingModule):
         return linear(self._nybble_state, self.training, input, weight, self.bias, is_first_microbatch)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _new_converted, (self.original_class,), self.__getstate__()
+        return _new_converted, (self.original_class,), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
 def _conv1d_class() -> type[nn.Module] | None:
@@ -58,7 +58,7 @@ def _converted_class(original: type[nn.Module]) -> type[Converted]:
     return type(f"Quantized{original.__name__}", (Converted, original), {**fields, "__module__": __name__})
 
 
-def _new_converted(original: type[nn.Module]) -> Converted:
+def _new_converted(original: type) -> Converted:
     return object.__new__(_converted_class(original))
 
 
@@ -131,7 +131,8 @@ def convert(model: ModuleT, *, include: Patterns = (), exclude: Patterns = ()) -
     )
     for module in model.modules():
         if module not in skipped and not isinstance(module, QuantizingModule) and _obstacle(module) is None:
-            module.__class__ = _converted_class(type(module))
+            original: type = type(module)
+            module.__class__ = _converted_class(original)
             module._nybble_state = LayerState()  # type: ignore[assignment]
         if isinstance(module, nn.TransformerEncoderLayer):
             module.activation_relu_or_gelu = 0  # shuts its inference fast path, which would bypass the layers

@@ -79,8 +79,8 @@ class LayerState:
             hidden = inside_function and training and (scope is None or scope.outermost.grad_enabled)
             call = self._delayed_call(plan, recording=grad_enabled or hidden)
         if inside_function or autograd.has_saved_tensor_hooks():
-            delayed = self.delayed
-            self.log.add(scope, plan, delayed and delayed.scale, -1 if delayed is None else delayed.version)
+            scale, version = (None, -1) if self.delayed is None else (self.delayed.scale, self.delayed.version)
+            self.log.add(scope, plan, scale, version)
         return call
 
     def _recompute(self, plan: Plan, scale: Tensor | None) -> Call:

@@ -85,7 +85,7 @@ class Recipe:
             plan_for(self.key())
 
     def __eq__(self, other: object) -> bool:
-        return type(self) is type(other) and self._attributes() == other._attributes()  # type: ignore[attr-defined]
+        return type(self) is type(other) and self._attributes() == other._attributes()
 
     def _attributes(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _MEANINGLESS}

@@ -8,6 +8,8 @@ BIN := $(VENV)/bin
 
 SOURCE_DIRS := include src python tests examples benchmarks
 CPP_FILES = $(shell find $(SOURCE_DIRS) -name '*.h' -o -name '*.cpp')
+# clang-tidy brings no omp.h, so it looks last among the compiler's own headers.
+TIDY = $(BIN)/clang-tidy -p $(BUILD) --quiet --extra-arg=-idirafter$(shell $(CXX) -print-file-name=include)
 
 .PHONY: demo test test-cpp test-python lint format bench build build-developer clean
 .NOTPARALLEL:
@@ -19,7 +21,7 @@ demo: build
 test: lint test-cpp test-python
 
 test-cpp: build-developer
-	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --progress
 
 test-python: build-developer
 	$(BIN)/pytest -q
@@ -29,7 +31,7 @@ lint: build-developer
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy -p $(BUILD) --quiet
+	printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -P $(JOBS) -n 1 $(TIDY)
 
 format: $(VENV)/developer.stamp
 	$(BIN)/clang-format -i $(CPP_FILES)

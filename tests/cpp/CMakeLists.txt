@@ -1,0 +1,20 @@
+include(${PROJECT_SOURCE_DIR}/cmake/GoogleTest.cmake)
+
+file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
+add_executable(nybble_tests ${test_sources})
+target_link_libraries(nybble_tests PRIVATE nybble::nybble GTest::gtest_main)
+# The time goes to compiling the tests, not to running their own code.
+target_compile_options(nybble_tests PRIVATE ${nybble_warnings} -O1)
+target_compile_definitions(nybble_tests PRIVATE NYBBLE_VECTORS_DIR="${PROJECT_SOURCE_DIR}/tests/vectors")
+
+include(GoogleTest)
+gtest_discover_tests(nybble_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+                     PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)  # the tests may have more threads than cores
+
+if(NOT CMAKE_CROSSCOMPILING)
+  add_test(NAME installed_package
+           COMMAND ${CMAKE_COMMAND} -DLIBRARY_BUILD=${PROJECT_BINARY_DIR} -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/cpp
+                   -DWORK=${CMAKE_CURRENT_BINARY_DIR}/installed_package
+                   -DCOMPILER=${CMAKE_CXX_COMPILER} "-DFLAGS=${CMAKE_CXX_FLAGS}"
+                   -P ${CMAKE_CURRENT_SOURCE_DIR}/installed_package.cmake)
+endif()

@@ -24,14 +24,16 @@ set(nybble_warnings -Wall -Wextra -Wno-missing-field-initializers -Wno-psabi
     $<$<BOOL:${NYBBLE_DEVELOPER}>:-Werror>)
 
 file(GLOB_RECURSE nybble_sources CONFIGURE_DEPENDS src/*.cpp)
-add_library(nybble SHARED ${nybble_sources})
+include(cmake/EmbedKernels.cmake)
+add_library(nybble SHARED ${nybble_sources} ${nybble_embedded_kernels})
 add_library(nybble::nybble ALIAS nybble)
 target_compile_features(nybble PUBLIC cxx_std_20)
 target_include_directories(nybble PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}> PRIVATE src)
 # Contraction would change the bits of numerics/, in users' code too. Without traps, its selects vectorise.
 target_compile_options(nybble PUBLIC -ffp-contract=off PRIVATE -fno-trapping-math -fno-strict-aliasing ${nybble_warnings})
-target_link_libraries(nybble PRIVATE $<BUILD_INTERFACE:nybble_highway> OpenMP::OpenMP_CXX)
+target_link_libraries(nybble PRIVATE $<BUILD_INTERFACE:nybble_highway> OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+target_compile_definitions(nybble PRIVATE NYBBLE_VERSION="${PROJECT_VERSION}")
 
 install(TARGETS nybble EXPORT nybbleTargets)
 install(DIRECTORY include/ TYPE INCLUDE)

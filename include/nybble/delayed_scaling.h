@@ -24,4 +24,14 @@ struct NYBBLE_API DelayedScaling {
 NYBBLE_API void update_delayed_scale(const Context& ctx, const TensorView& history, const TensorView& multiplier,
                                      Format format, const DelayedScaling& settings);
 
+struct DelayedUpdate {
+  TensorView history;
+  TensorView multiplier;
+  Format format;
+};
+
+/// The same for many tensors, in one launch on a GPU.
+NYBBLE_API void update_delayed_scales(const Context& ctx, std::span<const DelayedUpdate> updates,
+                                      const DelayedScaling& settings);
+
 }  // namespace nybble

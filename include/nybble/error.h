@@ -40,4 +40,10 @@ class NYBBLE_API TypeError : public Error {
   using Error::Error;
 };
 
+/// A device, its driver or one of its libraries is missing or has failed.
+class NYBBLE_API DeviceError : public Error {
+ public:
+  using Error::Error;
+};
+
 }  // namespace nybble

@@ -29,13 +29,22 @@ class NYBBLE_API Operand {
   bool transposed_ = false;
 };
 
+/// When a GPU may use its FP8 and FP4 tensor cores. They take the operands as they are, but may keep fewer bits of a
+/// partial sum than float32 has. On a CPU this is a hint that does nothing.
+enum class NarrowCores : std::uint8_t {
+  kAuto,    ///< wherever they hold both operands exactly
+  kNever,   ///< decode to bfloat16 instead
+  kRegroup  ///< also for MXFP4 on sm_89 and sm_90, as E4M3 with a scale a line; see `cuda::inexact_elements`
+};
+
 struct GemmOptions {
   std::optional<TensorView> bias;  ///< one value for each row of `w`
   std::optional<DType> out_dtype;  ///< by default the type of `a`, or of its source
+  NarrowCores narrow_cores = NarrowCores::kAuto;
 };
 
-/// `a @ w.T + bias` for `a` of shape [..., K] and `w` of shape [N, K]. No operand is rounded, sums are float32, and
-/// the result is rounded once. The number of threads does not change it.
+/// `a @ w.T + bias` for `a` of shape [..., K] and `w` of shape [N, K]. No operand is rounded, sums are float32 (but
+/// see NarrowCores), and the result is rounded once. The number of threads does not change it.
 NYBBLE_API Tensor linear(const Context& ctx, const Operand& a, const Operand& w, const GemmOptions& options = {});
 
 /// The sum of `x` over all dimensions but the last, taken in float32: the gradient of a bias.

@@ -18,10 +18,15 @@ struct NYBBLE_API LayerScales {
   void update_backward(const Context& ctx, const Recipe& recipe) const;
 };
 
+/// Updates the rows of many layers at once: the first two, and with `after_backward` the third too.
+NYBBLE_API void update_scales(const Context& ctx, const Recipe& recipe, std::span<const LayerScales> layers,
+                              bool after_backward);
+
 /// What a pass needs besides its tensors.
 struct PassState {
-  std::uint64_t seed = 0;             ///< of stochastic rounding; give each pass its own
-  std::optional<LayerScales> scales;  ///< required by a recipe with delayed scaling
+  std::uint64_t seed = 0;                 ///< of stochastic rounding; give each pass its own
+  std::optional<LayerScales> scales;      ///< required by a recipe with delayed scaling
+  std::optional<TensorView> seed_offset;  ///< as in QuantizeOptions
 };
 
 struct ForwardOptions {

@@ -19,7 +19,13 @@ struct DelayedScale {
 struct QuantizeOptions {
   std::uint64_t seed = 0;  ///< of stochastic rounding; give each call its own
   std::optional<DelayedScale> delayed;
+  /// Eight uint8 on the device, added to `seed` as one integer. A CUDA graph freezes `seed`, but reads these anew.
+  std::optional<TensorView> seed_offset;
+  /// Gives a matrix the layout that products on this device read fastest, `gemm_layout(ctx)`.
+  bool for_gemm = false;
 };
+
+NYBBLE_API Layout gemm_layout(const Context& ctx);
 
 NYBBLE_API QuantizedTensor quantize(const Context& ctx, const TensorView& x, const Scheme& scheme,
                                     Axis axis = Axis::kRow, const QuantizeOptions& options = {});

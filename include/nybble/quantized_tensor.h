@@ -10,7 +10,8 @@ namespace nybble {
 /// The direction in which blocks run. A product needs them along the dimension that it sums over.
 enum class Axis : std::uint8_t { kRow, kColumn };
 
-/// How codes and scales lie in memory. Only the back end that made a packed tensor can read it.
+/// How codes and scales lie in memory. A packed matrix is laid out for a GPU's tensor cores: one padded line after
+/// another, with scales as cuBLASLt wants them. Only products can read it.
 enum class Layout : std::uint8_t { kPlain, kPacked };
 
 /// Float32 values that share out the lines evenly: one for the tensor, or one for each expert, run of lines or line.
@@ -40,12 +41,13 @@ struct NYBBLE_API QuantizedTensor {
                                     DType dtype = DType::kFloat32);
 
   /// Uninitialised, with all parts in one buffer, each on a multiple of 16 bytes.
-  static QuantizedTensor empty(const Context& ctx, const Scheme& scheme, const Shape& shape, Axis axis, DType dtype);
+  static QuantizedTensor empty(const Context& ctx, const Scheme& scheme, const Shape& shape, Axis axis, DType dtype,
+                               Layout layout = Layout::kPlain);
 
   /// The one buffer of a tensor from `empty` or `quantize`, and the way back from it.
   [[nodiscard]] Tensor buffer() const;
   static QuantizedTensor from_buffer(const Tensor& buffer, const Scheme& scheme, const Shape& shape, Axis axis,
-                                     DType dtype);
+                                     DType dtype, Layout layout = Layout::kPlain);
 
   [[nodiscard]] Device device() const { return data.device; }
   [[nodiscard]] std::int64_t nbytes() const;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "nybble/delayed_scaling.h"
+#include "nybble/gemm.h"
 
 namespace nybble {
 
@@ -19,6 +20,7 @@ struct NYBBLE_API Recipe {
   SchemePair weight;
   SchemePair gradient;
   std::optional<DelayedScaling> delayed;
+  NarrowCores narrow_cores = NarrowCores::kAuto;
 
   /// Throws ValueError unless every scheme is valid and the two operands of each product agree on the Hadamard
   /// transform.

@@ -1,15 +1,9 @@
 #include "core/matrix.h"
 
-#include <bit>
-
 #include "nybble/numerics/hadamard.h"
 
 namespace nybble {
 namespace {
-
-int shift_of(int block_size) {
-  return block_size == Block::kWhole ? kWholeShift : std::countr_zero(static_cast<unsigned>(block_size));
-}
 
 Index block_count(Index size, int block_size) { return block_size == Block::kWhole ? 1 : ceil_div(size, block_size); }
 

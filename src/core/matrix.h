@@ -1,6 +1,8 @@
 // Tensors as kernels see them: two-dimensional, with every size worked out.
 #pragma once
 
+#include <bit>
+
 #include "core/arithmetic.h"
 #include "nybble/quantized_tensor.h"
 
@@ -38,6 +40,10 @@ inline Matrix matrix_of(const TensorView& x) { return merge_rows(x).value(); }  
 
 /// A shift that takes every index to block 0.
 inline constexpr int kWholeShift = 62;
+
+constexpr int shift_of(int block_size) {
+  return block_size == Block::kWhole ? kWholeShift : std::countr_zero(static_cast<unsigned>(block_size));
+}
 
 struct QuantizedMatrix {
   Scheme scheme;

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "nybble/delayed_scaling.h"
-#include "nybble/quantized_tensor.h"
+#include "nybble/gemm.h"
 
 namespace nybble {
 
@@ -36,6 +36,7 @@ NYBBLE_NAMES(Format, "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "e4m3b15", "e2m3", 
 NYBBLE_NAMES(FourOverSix, "off", "mae", "mse")
 NYBBLE_NAMES(GlobalForm, "amax", "multiplier", "divisor")
 NYBBLE_NAMES(GlobalScope, "none", "tensor", "row")
+NYBBLE_NAMES(NarrowCores, "auto", "never", "regroup")
 NYBBLE_NAMES(Rounding, "nearest", "stochastic")
 NYBBLE_NAMES(ScaleRule, "exact", "pow2", "up", "floor", "even", "nvfp4", "nvfp4_torchao")
 

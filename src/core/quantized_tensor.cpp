@@ -1,6 +1,7 @@
 #include "nybble/quantized_tensor.h"
 
 #include "core/matrix.h"
+#include "core/packed_layout.h"
 #include "nybble/names.h"
 
 namespace nybble {
@@ -32,9 +33,17 @@ struct BufferPlan {
   Index global_offset = 0;
   Index nbytes = 0;
 
-  BufferPlan(const Scheme& scheme, const Shape& shape, Axis axis, DType dtype)
-      : tensor{.scheme = scheme, .shape = shape, .dtype = dtype, .axis = axis} {
-    const QuantizedShapes shapes = shapes_of(scheme, shape, axis);
+  BufferPlan(const Scheme& scheme, const Shape& shape, Axis axis, DType dtype, Layout layout)
+      : tensor{.scheme = scheme, .shape = shape, .dtype = dtype, .axis = axis, .layout = layout} {
+    QuantizedShapes shapes = shapes_of(scheme, shape, axis);
+    if (layout == Layout::kPacked) {
+      if (shape.rank() != 2) {
+        throw ShapeError("a packed tensor has shape ", shape, ", expected a matrix");
+      }
+      const PackedLayout packed(scheme, shapes.lines, shapes.padded[axis == Axis::kRow ? 1 : 0]);
+      shapes.data = {packed.stored_lines, packed.pitch};
+      shapes.scales = {packed.scale_lines * packed.scale_blocks};
+    }
     tensor.data = {TensorView(nullptr, DType::kUInt8, shapes.data), nullptr};
     tensor.scales = {TensorView(nullptr, scale_dtype(scheme), shapes.scales), nullptr};
     scales_offset = round_up(tensor.data.nbytes(), kPartAlignment);
@@ -90,14 +99,14 @@ QuantizedTensor QuantizedTensor::from_parts(Tensor data, Tensor scales, const Sc
 }
 
 QuantizedTensor QuantizedTensor::empty(const Context& ctx, const Scheme& scheme, const Shape& shape, Axis axis,
-                                       DType dtype) {
-  BufferPlan plan(scheme, shape, axis, dtype);
+                                       DType dtype, Layout layout) {
+  BufferPlan plan(scheme, shape, axis, dtype, layout);
   const Tensor buffer = ctx.empty({plan.nbytes}, DType::kUInt8);
   return std::move(plan).place(buffer);
 }
 
 Tensor QuantizedTensor::buffer() const {
-  const BufferPlan plan(scheme, shape, axis, dtype);
+  const BufferPlan plan(scheme, shape, axis, dtype, layout);
   const auto* start = data.as<const std::byte>();
   if (scales.data != start + plan.scales_offset || (global && global->values.data != start + plan.global_offset)) {
     throw ValueError("buffer: the parts of this tensor are not in one buffer");
@@ -106,8 +115,8 @@ Tensor QuantizedTensor::buffer() const {
 }
 
 QuantizedTensor QuantizedTensor::from_buffer(const Tensor& buffer, const Scheme& scheme, const Shape& shape, Axis axis,
-                                             DType dtype) {
-  BufferPlan plan(scheme, shape, axis, dtype);
+                                             DType dtype, Layout layout) {
+  BufferPlan plan(scheme, shape, axis, dtype, layout);
   check_part("buffer", buffer, DType::kUInt8, {plan.nbytes}, buffer.device);
   return std::move(plan).place(buffer);
 }

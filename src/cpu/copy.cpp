@@ -20,6 +20,8 @@ void copy_run(const std::byte* from, Index stride, Index count, std::byte* to) {
 
 }  // namespace
 
+void transfer(const Context& ctx, const TensorView& from, const TensorView& to) { copy(ctx, from, to); }
+
 void copy(const Context& ctx, const TensorView& x, const TensorView& out) {
   if (x.count() == 0) {
     return;

@@ -1,15 +1,15 @@
 #include "nybble/linear.h"
 
-#include "ops/common.h"
+#include "nybble/transfer.h"
 
 namespace nybble {
 namespace {
 
 template <class Generator>
 Tensor generate(const Context& ctx, const Shape& shape, Generator next) {
-  Tensor tensor = ctx.empty(shape, DType::kFloat32);
+  const Tensor tensor = Context{}.empty(shape, DType::kFloat32);
   std::generate_n(tensor.as<float>(), tensor.count(), next);
-  return tensor;
+  return to_device(ctx, tensor);
 }
 
 }  // namespace
@@ -18,7 +18,6 @@ Linear::Linear(const Context& ctx, std::int64_t in_features, std::int64_t out_fe
                std::uint64_t seed)
     : ctx_(ctx), recipe_(recipe), random_(seed) {
   recipe.validate();
-  backend_for(ctx);
   std::normal_distribution<float> normal(0, 0.023F);
   weight_ = generate(ctx, {out_features, in_features}, [&] { return normal(random_); });
   bias_ = generate(ctx, {out_features}, [] { return 0.0F; });

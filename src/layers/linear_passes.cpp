@@ -1,4 +1,6 @@
 // The forward and backward passes of every linear layer, composed from quantize and linear.
+#include <vector>
+
 #include "nybble/gemm.h"
 #include "nybble/linear.h"
 #include "ops/common.h"
@@ -17,7 +19,8 @@ QuantizeOptions options_for(const Recipe& recipe, Role role, const PassState& st
     throw ValueError("linear: scales are ",
                      state.scales ? "given, but the recipe has no" : "missing, but the recipe has", " delayed scaling");
   }
-  QuantizeOptions options{.seed = state.seed + role * 0x9E3779B97F4A7C15ULL};
+  QuantizeOptions options{
+      .seed = state.seed + role * 0x9E3779B97F4A7C15ULL, .seed_offset = state.seed_offset, .for_gemm = true};
   if (state.scales) {
     options.delayed = {.multiplier = state.scales->multipliers[role]};
     if (state.scales->history) {
@@ -55,12 +58,18 @@ Tensor unflatten(Tensor matrix, Shape like) {
   return {TensorView(matrix.data, matrix.dtype, like, matrix.device), std::move(matrix.owner)};
 }
 
-void update_row(const Context& ctx, const Recipe& recipe, const LayerScales& scales, Role role) {
-  if (!recipe.delayed || !scales.history) {
-    throw ValueError("update: needs a recipe with delayed scaling and scales with a history");
+void update_rows(const Context& ctx, const Recipe& recipe, std::span<const LayerScales> layers, Role first, Role last) {
+  std::vector<DelayedUpdate> updates;
+  for (const LayerScales& scales : layers) {
+    if (!recipe.delayed || !scales.history) {
+      throw ValueError("update: needs a recipe with delayed scaling and scales with a history");
+    }
+    for (int role = first; role <= last; ++role) {
+      updates.push_back(
+          {(*scales.history)[role], scales.multipliers[role], schemes_of(recipe, Role(role)).rowwise.format});
+    }
   }
-  update_delayed_scale(ctx, (*scales.history)[role], scales.multipliers[role], schemes_of(recipe, role).rowwise.format,
-                       *recipe.delayed);
+  update_delayed_scales(ctx, updates, recipe.delayed.value_or(DelayedScaling{}));
 }
 
 void check_weight(const Context& ctx, const TensorView& weight) {
@@ -73,12 +82,15 @@ void check_weight(const Context& ctx, const TensorView& weight) {
 }  // namespace
 
 void LayerScales::update_forward(const Context& ctx, const Recipe& recipe) const {
-  update_row(ctx, recipe, *this, kInput);
-  update_row(ctx, recipe, *this, kWeight);
+  update_rows(ctx, recipe, {this, 1}, kInput, kWeight);
 }
 
 void LayerScales::update_backward(const Context& ctx, const Recipe& recipe) const {
-  update_row(ctx, recipe, *this, kGradient);
+  update_rows(ctx, recipe, {this, 1}, kGradient, kGradient);
+}
+
+void update_scales(const Context& ctx, const Recipe& recipe, std::span<const LayerScales> layers, bool after_backward) {
+  update_rows(ctx, recipe, layers, kInput, after_backward ? kGradient : kWeight);
 }
 
 QuantizedPair quantize_weight(const Context& ctx, const Recipe& recipe, const TensorView& weight,
@@ -101,7 +113,7 @@ ForwardResult linear_forward(const Context& ctx, const Recipe& recipe, const Ten
   const QuantizedPair* cached = options.quantized_weight;
   Copies w = cached != nullptr ? Copies{cached->rowwise, cached->columnwise}
                                : quantize_as(ctx, recipe, kWeight, weight, true, options.needs_input_grad, state);
-  Tensor output = linear(ctx, *x.rowwise, *w.rowwise, {options.bias, options.out_dtype});
+  Tensor output = linear(ctx, *x.rowwise, *w.rowwise, {options.bias, options.out_dtype, recipe.narrow_cores});
   return {unflatten(std::move(output), input.shape),
           {std::move(x.columnwise), options.needs_input_grad ? std::move(w.columnwise) : std::nullopt}};
 }
@@ -122,13 +134,15 @@ Gradients linear_backward(const Context& ctx, const Recipe& recipe, const Tensor
     gradients.bias = sum_rows(ctx, flat, *options.bias_dtype);
   }
   if (saved.weight) {
-    const GemmOptions gemm{.out_dtype = options.input_dtype.value_or(grad_output.dtype)};
+    const GemmOptions gemm{.out_dtype = options.input_dtype.value_or(grad_output.dtype),
+                           .narrow_cores = recipe.narrow_cores};
     gradients.input = unflatten(linear(ctx, *dy.rowwise, Operand(*saved.weight).transposed(), gemm), shape);
   }
   if (saved.input) {
     const Operand dy_t = Operand(*dy.columnwise).transposed();
     const Operand x_t = Operand(*saved.input).transposed();
-    const GemmOptions gemm{.out_dtype = options.weight_dtype.value_or(grad_output.dtype)};
+    const GemmOptions gemm{.out_dtype = options.weight_dtype.value_or(grad_output.dtype),
+                           .narrow_cores = recipe.narrow_cores};
     if (options.column_major_weight_grad) {
       const Tensor transposed = linear(ctx, x_t, dy_t, gemm);
       gradients.weight = {transposed.transposed(), transposed.owner};

@@ -2,6 +2,7 @@
 
 #include "core/matrix.h"
 #include "cpu/backend.h"
+#include "cuda/backend.h"
 
 namespace nybble {
 
@@ -9,10 +10,7 @@ const Backend& backend_for(const Context& ctx) {
   if (ctx.threads < 0) {
     throw ValueError("context: threads is ", ctx.threads, ", expected 0 or more");
   }
-  if (ctx.device.type != Device::Type::kCpu) {
-    throw ValueError("device is ", ctx.device, ", but nybble has kernels for the CPU only");
-  }
-  return cpu::kBackend;
+  return ctx.device.type == Device::Type::kCpu ? cpu::kBackend : cuda::kBackend;
 }
 
 void check_device(const char* op, const char* name, Device device, const Context& ctx) {
@@ -35,7 +33,7 @@ void check_values(const char* op, const char* name, const TensorView& x, const C
 void check_quantized(const char* op, const char* name, const QuantizedTensor& q, const Context& ctx) {
   check_device(op, name, q.device(), ctx);
   if (q.layout != Layout::kPlain) {
-    throw ValueError(op, ": ", name, " is packed for a back end, expected the plain layout");
+    throw ValueError(op, ": ", name, " is packed for products, expected the plain layout");
   }
 }
 

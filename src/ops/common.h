@@ -5,7 +5,7 @@
 
 namespace nybble {
 
-/// Throws ValueError if the context's device has no back end or its thread count is negative.
+/// Throws ValueError if the context's thread count is negative.
 const Backend& backend_for(const Context& ctx);
 
 void check_device(const char* op, const char* name, Device device, const Context& ctx);

@@ -16,11 +16,16 @@ void DelayedScaling::validate() const {
 
 void update_delayed_scale(const Context& ctx, const TensorView& history, const TensorView& multiplier, Format format,
                           const DelayedScaling& settings) {
+  update_delayed_scales(ctx, std::array{DelayedUpdate{history, multiplier, format}}, settings);
+}
+
+void update_delayed_scales(const Context& ctx, std::span<const DelayedUpdate> updates, const DelayedScaling& settings) {
   settings.validate();
-  check_state("update_delayed_scale", "history", history, settings.history_length, ctx);
-  check_state("update_delayed_scale", "multiplier", multiplier, 1, ctx);
-  const float target = numerics::spec(format).max * numerics::power_of_two(-settings.margin);
-  backend_for(ctx).update_delayed_scale(ctx, history, multiplier, target, settings.algorithm);
+  for (const DelayedUpdate& update : updates) {
+    check_state("update_delayed_scale", "history", update.history, settings.history_length, ctx);
+    check_state("update_delayed_scale", "multiplier", update.multiplier, 1, ctx);
+  }
+  backend_for(ctx).update_delayed_scales(ctx, updates, settings);
 }
 
 }  // namespace nybble

@@ -7,7 +7,10 @@ namespace {
 
 void check_operand(const char* name, const Operand& x, const Context& ctx) {
   if (x.quantized() != nullptr) {
-    check_quantized("linear", name, *x.quantized(), ctx);
+    check_device("linear", name, x.device(), ctx);
+    if (x.quantized()->layout != Layout::kPlain && x.quantized()->layout != gemm_layout(ctx)) {
+      throw ValueError("linear: ", name, " is packed for another kind of device");
+    }
   } else {
     check_values("linear", name, x.plain(), ctx);
   }
@@ -76,7 +79,7 @@ Tensor linear(const Context& ctx, const Operand& a, const Operand& w, const Gemm
   const bool cancel = is_rotated_along_sum(a) && is_rotated_along_sum(w);
   Tensor a_storage;
   Tensor w_storage;
-  backend.gemm(ctx, prepared(ctx, a, cancel, a_storage), prepared(ctx, w, cancel, w_storage), options.bias, out);
+  backend.gemm(ctx, prepared(ctx, a, cancel, a_storage), prepared(ctx, w, cancel, w_storage), options, out);
   return out;
 }
 

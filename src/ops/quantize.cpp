@@ -1,5 +1,6 @@
 #include "nybble/quantize.h"
 
+#include <bit>
 #include <utility>
 
 #include "nybble/names.h"
@@ -21,6 +22,19 @@ void check_delayed(const Context& ctx, const Scheme& scheme, const DelayedScale&
   }
 }
 
+void check_seed_offset(const Context& ctx, const TensorView& offset) {
+  check_device("quantize", "seed_offset", offset.device, ctx);
+  if (offset.dtype != DType::kUInt8 || offset.count() != 8 || !offset.is_contiguous() ||
+      std::bit_cast<std::uintptr_t>(offset.data) % 8 != 0) {
+    throw ValueError("quantize: seed_offset is ", offset.dtype, " of shape ", offset.shape,
+                     ", expected 8 aligned uint8");
+  }
+}
+
+Layout layout_for(const Context& ctx, const QuantizeOptions& options) {
+  return options.for_gemm ? gemm_layout(ctx) : Layout::kPlain;
+}
+
 QuantizedTensor prepare(const Context& ctx, const TensorView& x, const Scheme& scheme, Axis axis,
                         const QuantizeOptions& options) {
   check_values("quantize", "x", x, ctx);
@@ -31,10 +45,15 @@ QuantizedTensor prepare(const Context& ctx, const TensorView& x, const Scheme& s
   if (options.delayed) {
     check_delayed(ctx, scheme, *options.delayed);
   }
-  return QuantizedTensor::empty(ctx, scheme, x.shape, axis, x.dtype);
+  if (options.seed_offset) {
+    check_seed_offset(ctx, *options.seed_offset);
+  }
+  return QuantizedTensor::empty(ctx, scheme, x.shape, axis, x.dtype, layout_for(ctx, options));
 }
 
 }  // namespace
+
+Layout gemm_layout(const Context& ctx) { return backend_for(ctx).gemm_layout; }
 
 Tensor amax(const Context& ctx, const TensorView& x) {
   check_values("amax", "x", x, ctx);
@@ -54,7 +73,8 @@ QuantizedTensor quantize(const Context& ctx, const TensorView& x, const Scheme& 
 
 QuantizedPair quantize_both(const Context& ctx, const TensorView& x, const Scheme& rowwise, const Scheme& columnwise,
                             const QuantizeOptions& options) {
-  if (rowwise == columnwise && rowwise.is_symmetric() && x.shape.rank() >= 2) {
+  if (rowwise == columnwise && rowwise.is_symmetric() && x.shape.rank() >= 2 &&
+      layout_for(ctx, options) == Layout::kPlain) {
     const QuantizedTensor q = quantize(ctx, x, rowwise, Axis::kRow, options);
     QuantizedPair pair{q, q};
     pair.columnwise.axis = Axis::kColumn;

@@ -2,10 +2,12 @@
 // compilers can read it, and has no data-dependent branch that would stop a loop over it from vectorising.
 #pragma once
 
-#if defined(__CUDACC__) || defined(__HIP__)
+#ifdef __CUDACC__
 #define NYBBLE_INLINE __host__ __device__ __forceinline__ constexpr
+#define NYBBLE_UNROLL _Pragma("unroll")
 #else
 #define NYBBLE_INLINE __attribute__((always_inline)) constexpr
+#define NYBBLE_UNROLL _Pragma("GCC unroll 16")
 #endif
 
 namespace nybble::numerics {

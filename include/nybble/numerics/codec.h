@@ -48,8 +48,8 @@ NYBBLE_INLINE u32 saturate_stochastically(const FormatSpec& f, float x, u32 rand
 
 /// MSCCL++ rounds E4M3B15 twice: to float16, and then with ties away from zero.
 NYBBLE_INLINE u32 saturate_e4m3b15(float x) {
-  const FormatSpec float16{5, 10, 15, spec(Format::kE4M3B15).max, Specials::kNone};
-  return with_sign_of(spec(Format::kE4M3B15), (round_magnitude(float16, saturated_bits(float16, x)) + 0x40U) >> 7, x);
+  const FormatSpec f = spec(Format::kE4M3B15);
+  return with_sign_of(f, (round_magnitude(float16_spec(), saturated_bits(f, x)) + 0x40U) >> 7, x);
 }
 
 /// The cast for a format that has a NaN: Inf becomes Inf or else NaN, and so does overflow unless `saturating`.

@@ -38,6 +38,8 @@ struct FormatSpec {
   [[nodiscard]] NYBBLE_INLINE int max_exponent() const { return static_cast<int>(to_bits(max) >> 23) - 127; }
 };
 
+NYBBLE_INLINE FormatSpec float16_spec() { return {5, 10, 15, 65504.0F, Specials::kIeee}; }
+
 NYBBLE_INLINE FormatSpec spec(Format format) {
   switch (format) {
       // clang-format off

@@ -12,9 +12,9 @@ NYBBLE_INLINE float hadamard_weight(int index) { return ((0xD7E8U >> index) & 1U
 
 /// These four stages fix the order of the sums, which Transformer Engine leaves open.
 NYBBLE_INLINE void hadamard_butterflies(float* run) {
-#pragma GCC unroll 4
+  NYBBLE_UNROLL
   for (int stage = 0; stage < 4; ++stage) {
-#pragma GCC unroll 8
+    NYBBLE_UNROLL
     for (int pair = 0; pair < kHadamardRun / 2; ++pair) {
       const int span = 1 << stage;
       const int low = pair + (pair & -span);
@@ -27,7 +27,7 @@ NYBBLE_INLINE void hadamard_butterflies(float* run) {
 
 /// Transforms 16 values in place. The quantizer then rounds them to bfloat16.
 NYBBLE_INLINE void hadamard(float* run) {
-#pragma GCC unroll 16
+  NYBBLE_UNROLL
   for (int i = 0; i < kHadamardRun; ++i) {
     run[i] *= hadamard_weight(i);
   }
@@ -36,12 +36,12 @@ NYBBLE_INLINE void hadamard(float* run) {
 }
 
 NYBBLE_INLINE void inverse_hadamard(float* run) {
-#pragma GCC unroll 16
+  NYBBLE_UNROLL
   for (int i = 0; i < kHadamardRun; ++i) {
     run[i] *= 0.25F;
   }
   hadamard_butterflies(run);
-#pragma GCC unroll 16
+  NYBBLE_UNROLL
   for (int i = 0; i < kHadamardRun; ++i) {
     run[i] *= 4 * hadamard_weight(i);
   }

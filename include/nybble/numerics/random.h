@@ -20,7 +20,7 @@ inline constexpr u32 kPhiloxKeyStepHigh = 0xBB67AE85U;
 NYBBLE_INLINE Random128 philox(Random128 counter, u64 key) {
   auto key_low = static_cast<u32>(key);
   auto key_high = static_cast<u32>(key >> 32);
-#pragma GCC unroll 10
+  NYBBLE_UNROLL
   for (int round = 0; round < kPhiloxRounds; ++round) {
     const u32 x_high = static_cast<u32>((u64{kPhiloxMultiplierX} * counter.x) >> 32);
     const u32 z_high = static_cast<u32>((u64{kPhiloxMultiplierZ} * counter.z) >> 32);

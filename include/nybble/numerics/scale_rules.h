@@ -115,6 +115,11 @@ struct Nvfp4Rule {
   }
 };
 
+/// What to store as the global scale of a group whose amax is `amax`.
+NYBBLE_INLINE float stored_global(const Nvfp4Rule& rule, float amax, GlobalForm form) {
+  return is_finite(amax) ? (form == GlobalForm::kAmax ? amax : rule.torchao_global(amax)) : from_bits(kNanBits);
+}
+
 /// A block's scale times the global one. `range` is `Nvfp4Rule::range()`.
 NYBBLE_INLINE float apply_global(float block_scale, float global, GlobalForm form, float range) {
   if (form == GlobalForm::kAmax) {

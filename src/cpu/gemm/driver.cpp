@@ -157,8 +157,7 @@ class Product {
 
 }  // namespace
 
-void gemm(const Context& ctx, const Operand& a, const Operand& w, const std::optional<TensorView>& bias,
-          const TensorView& out) {
+void gemm(const Context& ctx, const Operand& a, const Operand& w, const GemmOptions& options, const TensorView& out) {
   if (out.count() == 0) {
     return;
   }
@@ -171,7 +170,7 @@ void gemm(const Context& ctx, const Operand& a, const Operand& w, const std::opt
     if (left.depth == 0) {  // there is no scale to read, and the result is the bias
       left.q = right.q = std::nullopt;
     }
-    Product(ctx, left, right).run(bias, whole.slice(part * left.rows, left.rows));
+    Product(ctx, left, right).run(options.bias, whole.slice(part * left.rows, left.rows));
   }
 }
 

@@ -159,8 +159,7 @@ class Quantization {
     const DefaultFloatMode mode;
     const numerics::Nvfp4Rule rule = q.scheme.two_level_rule();
     for (float& value : std::span(q.global->values.as<float>(), q.global->values.count())) {
-      value = q.global->form == GlobalForm::kAmax ? value : rule.torchao_global(value);
-      value = numerics::is_finite(value) ? value : numerics::from_bits(numerics::kNanBits);
+      value = numerics::stored_global(rule, value, q.global->form);
     }
   }
 
@@ -171,9 +170,8 @@ class Quantization {
       target = {.q = matrix_of(*outputs_[i], part, parts_), .amax = amax_of(i, part), .seed = options_.seed};
       target.bypass_cache = x_.rows * x_.cols >= kLargerThanCache;
       target.first_row = part * target.q.rows;
-      if (x_.dtype == DType::kBFloat16 && target.q.scheme.block.along != Block::kWhole) {
-        target.largest_multiplier = numerics::kBFloat16Max;  // as Transformer Engine's block kernels have it
-      }
+      target.largest_multiplier = largest_multiplier(target.q.scheme, x_.dtype);
+      target.seed += options_.seed_offset ? *options_.seed_offset->as<std::uint64_t>() : 0;
       if (options_.delayed) {
         target.delayed_multiplier = options_.delayed->multiplier.as<float>();
         target.delayed_amax = options_.delayed->amax ? options_.delayed->amax->as<float>() : nullptr;

@@ -1,0 +1,75 @@
+// One cuBLASLt product, in nybble's row-major terms: out = a @ w.T.
+#pragma once
+
+#include <compare>
+#include <memory>
+
+#include "cuda/queue.h"
+
+namespace nybble::cuda {
+
+// NOLINTBEGIN(readability-identifier-naming,performance-enum-size): these are CUDA's names and widths.
+enum DataType : int {
+  CUDA_R_32F = 0,
+  CUDA_R_16F = 2,
+  CUDA_R_16BF = 14,
+  CUDA_R_8F_E4M3 = 28,
+  CUDA_R_8F_E5M2 = 29,
+  CUDA_R_4F_E2M1 = 33,
+};
+
+enum ScaleMode : int {
+  CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F = 0,
+  CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3 = 1,
+  CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0 = 2,
+  CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F = 3,
+  CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F = 4,
+  CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F = 5,
+};
+// NOLINTEND(readability-identifier-naming,performance-enum-size)
+
+/// All that the choice of a kernel depends on. Every pointer and leading dimension is a multiple of 16 bytes.
+struct LtProblem {
+  struct Side {
+    DataType type = CUDA_R_32F;
+    Index lines = 0;
+    Index leading = 0;  ///< in elements
+    bool sum_is_contiguous = true;
+    bool scaled = false;
+    ScaleMode mode = CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F;
+
+    auto operator<=>(const Side&) const = default;
+  };
+
+  Side a;
+  Side w;
+  Index depth = 0;
+  DataType out_type = CUDA_R_32F;
+  Index out_leading = 0;
+  bool has_bias = false;  ///< of the output's type, which is then 16-bit
+  bool alpha_on_device = false;
+
+  auto operator<=>(const LtProblem&) const = default;
+};
+
+struct LtPointers {
+  const void* a;
+  const void* a_scales;
+  const void* w;
+  const void* w_scales;
+  const void* bias;
+  const float* alpha;  ///< with a beta of zero at kBetaOffset
+  void* out;
+};
+
+class LtKernel;
+
+/// The kernel that cuBLASLt's heuristic picks, or null if it has none. The answer is cached.
+std::shared_ptr<LtKernel> find_lt_kernel(const Queue& queue, const LtProblem& problem);
+void run_lt_kernel(const Queue& queue, LtKernel& kernel, const LtPointers& pointers);
+
+/// Both throw DeviceError if cuBLASLt is missing.
+std::size_t cublaslt_version();
+const std::string& cublaslt_path();
+
+}  // namespace nybble::cuda

@@ -58,6 +58,12 @@ struct NYBBLE_API Scheme {
     return block.across == block.along && !hadamard && rounding == Rounding::kNearest;
   }
 
+  /// Whether delayed scaling can stand in for its scale rule.
+  [[nodiscard]] bool can_be_delayed() const {
+    return block == Block::tensor() && rule == ScaleRule::kExact && amax_floor == 0 && !hadamard &&
+           numerics::spec(format).has_nan();
+  }
+
   /// The constants of the two NVFP4 rules.
   [[nodiscard]] numerics::Nvfp4Rule two_level_rule() const;
 

@@ -1,6 +1,7 @@
 #include "arrays.h"
 
 #include <array>
+#include <bit>
 #include <memory>
 
 namespace nybble::python {
@@ -29,6 +30,9 @@ struct ExchangeTable {
 };
 
 namespace {
+
+std::optional<int> emulated_device;
+void* emulated_stream = nullptr;
 
 constexpr dlpack::dtype dlpack_type(dlpack::dtype_code code, std::uint8_t bits) {
   return {static_cast<std::uint8_t>(code), bits, 1};
@@ -64,12 +68,15 @@ std::string describe(nb::handle object, const char* attribute) {
     throw TypeError(op, ": ", name, " is a ", nb::inst_name(object).c_str(),
                     ", expected a PyTorch tensor or NumPy array");
   }
-  throw TypeError(op, ": ", name, " has dtype ", describe(object, "dtype"),
-                  ", expected float32, bfloat16 or float16 values, or uint8 codes");
+  throw TypeError(op, ": ", name, " has dtype ", describe(object, "dtype"), ", expected ",
+                  std::string_view(name) == "codes" || std::string_view(name) == "data" ? "uint8"
+                  : std::string_view(name) == "scales" ? "uint8 or float32"
+                                                       : "float32, bfloat16 or float16");
 }
 
 [[noreturn]] void refuse_device(const char* op, const char* name, nb::handle object) {
-  throw ValueError(op, ": ", name, " is on device ", describe(object, "device"), ", expected cpu");
+  throw ValueError(op, ": ", name, " is on device ", describe(object, "device"),
+                   ", expected cpu, or cuda for a PyTorch tensor");
 }
 
 TensorView view_of(const char* op, const char* name, nb::handle object, const dlpack::dltensor& tensor) {
@@ -77,7 +84,8 @@ TensorView view_of(const char* op, const char* name, nb::handle object, const dl
   if (type == kDlpackTypes.end()) {
     refuse_type(op, name, object);
   }
-  if (tensor.device.device_type != nb::device::cpu::value) {
+  const bool on_gpu = tensor.device.device_type == nb::device::cuda::value && nb::hasattr(object, "new_empty");
+  if (!on_gpu && tensor.device.device_type != nb::device::cpu::value) {
     refuse_device(op, name, object);
   }
   if (tensor.ndim > Shape::kMaxRank) {
@@ -85,6 +93,9 @@ TensorView view_of(const char* op, const char* name, nb::handle object, const dl
   }
   TensorView view(static_cast<const std::byte*>(tensor.data) + tensor.byte_offset,
                   static_cast<DType>(type - kDlpackTypes.begin()), Shape(std::span(tensor.shape, tensor.ndim)));
+  if (on_gpu) {
+    view.device = {Device::Type::kCuda, tensor.device.device_id};
+  }
   if (tensor.strides != nullptr) {
     view.strides = Shape(std::span(tensor.strides, tensor.ndim));
   }
@@ -131,7 +142,8 @@ nb::object to_numpy(const Tensor& tensor) {
 
 }  // namespace
 
-Array::Array(const char* op, const char* name, nb::handle object) : table_(exchange_table(object.type())) {
+Array::Array(const char* op, const char* name, nb::handle object)
+    : table_(exchange_table(object.type())), object_(nb::borrow(object)) {
   if (table_ != nullptr) {
     read_exchanged(op, name, object);
   } else {
@@ -144,18 +156,21 @@ void Array::read_exchanged(const char* op, const char* name, nb::handle object) 
   static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
   const nb::object method = nb::getattr(object, is_neg, nb::none());
   if (!method.is_none() && method().is(Py_True)) {
-    object = resolved_ = object.attr("resolve_neg")();
+    object = object_ = object.attr("resolve_neg")();
   }
   dlpack::dltensor tensor;
   if (table_->view_from_object(object.ptr(), &tensor) != 0) {
     PyErr_Clear();
-    if (describe(object, "device") != "cpu") {
+    if (const std::string device = describe(object, "device"); device != "cpu" && !device.starts_with("cuda")) {
       refuse_device(op, name, object);
     }
     throw TypeError(op, ": ", name, " has layout ", describe(object, "layout"), " and dtype ",
                     describe(object, "dtype"), ", expected a dense tensor");
   }
   view_ = view_of(op, name, object, tensor);
+  if (emulated_device) {
+    view_.device = {Device::Type::kCuda, *emulated_device};
+  }
 }
 
 void Array::read_buffer(const char* op, const char* name, nb::handle object) {
@@ -173,6 +188,27 @@ void Array::read_buffer(const char* op, const char* name, nb::handle object) {
                    .dtype = bfloat16 ? kDlpackTypes[static_cast<int>(DType::kBFloat16)] : buffer_.dtype(),
                    .shape = const_cast<std::int64_t*>(buffer_.shape_ptr()),
                    .strides = const_cast<std::int64_t*>(buffer_.stride_ptr())});
+}
+
+void Array::emulate_gpu(std::optional<int> device, std::uintptr_t stream) {
+  emulated_device = device;
+  emulated_stream = std::bit_cast<void*>(stream);
+}
+
+void* Array::current_stream() const {
+  void* stream = emulated_device ? emulated_stream : nullptr;
+  if (!emulated_device && table_->current_stream(nb::device::cuda::value, view_.device.index, &stream) != 0) {
+    throw nb::python_error();
+  }
+  return stream;
+}
+
+nb::tuple to_tuple(const Shape& shape) {
+  nb::list sizes;
+  for (const std::int64_t size : shape) {
+    sizes.append(size);
+  }
+  return nb::tuple(sizes);
 }
 
 nb::object Array::wrap(const Tensor& tensor) const {

@@ -26,11 +26,15 @@ class Array {
   [[nodiscard]] const TensorView& view() const { return view_; }
   [[nodiscard]] Tensor borrowed() const { return {view_, nullptr}; }
 
-  /// Hands `tensor` to the framework that this array came from.
+  [[nodiscard]] nb::handle object() const { return object_; }
+  /// The stream on which this array's framework queues work for its GPU.
+  [[nodiscard]] void* current_stream() const;
+
+  /// Hands a tensor in host memory to the framework that this array came from.
   [[nodiscard]] nb::object wrap(const Tensor& tensor) const;
-  [[nodiscard]] nb::object wrap(const std::optional<Tensor>& tensor) const {
-    return tensor ? wrap(*tensor) : nb::none();
-  }
+
+  /// For tests with a stand-in for CUDA's libraries: PyTorch's CPU tensors then count as being on GPU `device`.
+  static void emulate_gpu(std::optional<int> device, std::uintptr_t stream);
 
  private:
   void read_exchanged(const char* op, const char* name, nb::handle object);
@@ -38,7 +42,7 @@ class Array {
 
   TensorView view_;
   const ExchangeTable* table_ = nullptr;  // null for NumPy
-  nb::object resolved_;
+  nb::object object_;
   nb::ndarray<nb::ro> buffer_;
 };
 
@@ -64,11 +68,6 @@ std::optional<Enum> parse_optional(std::string_view argument, OptionalName name)
   return name ? std::optional(parse<Enum>(argument, *name)) : std::nullopt;
 }
 
-/// Runs `work` while other Python threads go on.
-template <class Work>
-auto without_gil(const Work& work) {
-  const nb::gil_scoped_release released;
-  return work();
-}
+nb::tuple to_tuple(const Shape& shape);
 
 }  // namespace nybble::python

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "arrays.h"
+#include "call.h"
 #include "nybble/quantized_tensor.h"
 
 namespace nybble::python {
@@ -12,6 +12,22 @@ void bind_gemm(nb::module_& module);
 void bind_recipe(nb::module_& module);
 void bind_linear(nb::module_& module);
 void bind_cpu(nb::module_& module);
+void bind_cuda(nb::module_& module);
+
+/// A seed from Python: an integer, or eight uint8 on the device.
+class Seed {
+ public:
+  explicit Seed(nb::handle object)
+      : value_(nb::isinstance<nb::int_>(object) ? nb::cast<std::uint64_t>(object) : 0),
+        offset_("quantize", "seed", nb::isinstance<nb::int_>(object) ? nb::handle(Py_None) : object) {}
+
+  [[nodiscard]] std::uint64_t value() const { return value_; }
+  [[nodiscard]] std::optional<TensorView> offset() const { return offset_.view(); }
+
+ private:
+  std::uint64_t value_;
+  OptionalArray offset_;
+};
 
 /// The C++ view of a Python `nybble.QuantizedTensor`, which keeps its parts as ordinary arrays.
 class QuantizedArray {

@@ -12,7 +12,7 @@ void bind_codec(nb::module_& module) {
         const Array x("encode", "x", object);
         const auto format = parse<Format>("format", format_name);
         const EncodeOptions options{saturate, parse<ExponentRounding>("rounding", rounding)};
-        return x.wrap(without_gil([&] { return encode({}, x.view(), format, options); }));
+        return Call(x).result_of([&](const Context& ctx) { return encode(ctx, x.view(), format, options); });
       },
       "x"_a.none(), "format"_a, "saturate"_a, "rounding"_a);
   module.def(
@@ -20,7 +20,7 @@ void bind_codec(nb::module_& module) {
       [](nb::handle object, std::string_view format_name) {
         const Array codes("decode", "codes", object);
         const auto format = parse<Format>("format", format_name);
-        return codes.wrap(without_gil([&] { return decode({}, codes.view(), format); }));
+        return Call(codes).result_of([&](const Context& ctx) { return decode(ctx, codes.view(), format); });
       },
       "codes"_a.none(), "format"_a);
 }

@@ -2,6 +2,7 @@
 #include "nybble/linear.h"
 
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
 
 #include "bindings.h"
 
@@ -12,35 +13,38 @@ using namespace nb::literals;
 
 class StateArrays {
  public:
-  StateArrays(std::uint64_t seed, nb::handle multipliers, nb::handle history)
+  StateArrays(nb::handle seed, nb::handle multipliers, nb::handle history)
       : seed_(seed), multipliers_("linear", "scale", multipliers), history_("linear", "amax_history", history) {}
 
   [[nodiscard]] PassState state() const {
     const auto multipliers = multipliers_.view();
-    return {seed_, multipliers ? std::optional(LayerScales{*multipliers, history_.view()}) : std::nullopt};
+    return {seed_.value(), multipliers ? std::optional(LayerScales{*multipliers, history_.view()}) : std::nullopt,
+            seed_.offset()};
   }
 
  private:
-  std::uint64_t seed_;
+  Seed seed_;
   OptionalArray multipliers_;
   OptionalArray history_;
 };
 
 // The caller's argument keeps the buffer alive.
-std::optional<QuantizedTensor> unpack(nb::handle buffer, const Scheme& scheme, const Shape& shape, Axis axis) {
-  if (buffer.is_none()) {
-    return std::nullopt;
-  }
-  return QuantizedTensor::from_buffer(Array("linear", "buffer", buffer).borrowed(), scheme, shape, axis,
-                                      DType::kFloat32);
+QuantizedTensor unpack(nb::handle object, const Scheme& scheme, const Shape& shape, Axis axis) {
+  const Tensor buffer = Array("linear", "buffer", object).borrowed();
+  return QuantizedTensor::from_buffer(buffer, scheme, shape, axis, DType::kFloat32,
+                                      gemm_layout({.device = buffer.device}));
 }
 
-nb::object pack(const Array& like, const std::optional<QuantizedTensor>& q) {
-  return q ? like.wrap(q->buffer()) : nb::none();
+std::optional<QuantizedTensor> unpack_saved(nb::handle object, const Scheme& scheme, const Shape& shape) {
+  return object.is_none() ? std::nullopt : std::optional(unpack(object, scheme, shape, Axis::kColumn));
+}
+
+nb::object pack(const Call& call, const std::optional<QuantizedTensor>& q) {
+  return q ? call.wrap(q->buffer()) : nb::none();
 }
 
 nb::tuple forward(const Recipe& recipe, nb::handle input_object, nb::handle weight_object, nb::handle bias_object,
-                  OptionalName out_dtype, bool needs_input_grad, bool needs_weight_grad, std::uint64_t seed,
+                  OptionalName out_dtype, bool needs_input_grad, bool needs_weight_grad, nb::handle seed,
                   nb::handle multipliers, nb::handle history,
                   const std::optional<std::pair<nb::handle, nb::handle>>& cached) {
   const Array input("linear", "input", input_object);
@@ -52,49 +56,55 @@ nb::tuple forward(const Recipe& recipe, nb::handle input_object, nb::handle weig
   std::optional<QuantizedPair> pair;
   if (cached) {
     const Shape& shape = weight.view().shape;
-    // NOLINTBEGIN(bugprone-unchecked-optional-access): neither buffer is None.
     options.quantized_weight =
-        &pair.emplace(QuantizedPair{*unpack(cached->first, recipe.weight.rowwise, shape, Axis::kRow),
-                                    *unpack(cached->second, recipe.weight.columnwise, shape, Axis::kColumn)});
-    // NOLINTEND(bugprone-unchecked-optional-access)
+        &pair.emplace(QuantizedPair{unpack(cached->first, recipe.weight.rowwise, shape, Axis::kRow),
+                                    unpack(cached->second, recipe.weight.columnwise, shape, Axis::kColumn)});
   }
-  const ForwardResult result =
-      without_gil([&] { return linear_forward({}, recipe, input.view(), weight.view(), options, arrays.state()); });
-  return nb::make_tuple(input.wrap(result.output), pack(input, result.saved.input),
-                        cached && needs_input_grad ? nb::borrow(cached->second) : pack(input, result.saved.weight));
+  Call call(input);
+  const ForwardResult result = call.run([&](const Context& ctx) {
+    return linear_forward(ctx, recipe, input.view(), weight.view(), options, arrays.state());
+  });
+  return nb::make_tuple(call.wrap(result.output), pack(call, result.saved.input),
+                        cached && needs_input_grad ? nb::borrow(cached->second) : pack(call, result.saved.weight));
 }
 
 nb::tuple backward(const Recipe& recipe, nb::handle grad_object, nb::handle saved_input, nb::handle saved_weight,
                    std::int64_t in_features, std::string_view input_dtype, std::string_view weight_dtype,
-                   OptionalName bias_dtype, bool column_major_weight_grad, std::uint64_t seed, nb::handle multipliers,
+                   OptionalName bias_dtype, bool column_major_weight_grad, nb::handle seed, nb::handle multipliers,
                    nb::handle history) {
   const Array grad("linear_backward", "grad_output", grad_object);
   const StateArrays arrays(seed, multipliers, history);
   const Shape& shape = grad.view().shape;
-  const SavedOperands saved{unpack(saved_input, recipe.input.columnwise, {shape.count(1), in_features}, Axis::kColumn),
-                            unpack(saved_weight, recipe.weight.columnwise, {shape[-1], in_features}, Axis::kColumn)};
+  const SavedOperands saved{unpack_saved(saved_input, recipe.input.columnwise, {shape.count(1), in_features}),
+                            unpack_saved(saved_weight, recipe.weight.columnwise, {shape[-1], in_features})};
   const BackwardOptions options{parse<DType>("input_dtype", input_dtype), parse<DType>("weight_dtype", weight_dtype),
                                 parse_optional<DType>("bias_dtype", bias_dtype), column_major_weight_grad};
-  const Gradients result =
-      without_gil([&] { return linear_backward({}, recipe, grad.view(), saved, options, arrays.state()); });
-  return nb::make_tuple(grad.wrap(result.input), grad.wrap(result.weight), grad.wrap(result.bias));
+  Call call(grad);
+  const Gradients result = call.run(
+      [&](const Context& ctx) { return linear_backward(ctx, recipe, grad.view(), saved, options, arrays.state()); });
+  return nb::make_tuple(call.wrap(result.input), call.wrap(result.weight), call.wrap(result.bias));
 }
 
-nb::tuple quantize_weight_buffers(const Recipe& recipe, nb::handle weight_object, std::uint64_t seed,
+nb::tuple quantize_weight_buffers(const Recipe& recipe, nb::handle weight_object, nb::handle seed,
                                   nb::handle multipliers, nb::handle history) {
   const Array weight("linear", "weight", weight_object);
   const StateArrays arrays(seed, multipliers, history);
-  const QuantizedPair pair = without_gil([&] { return quantize_weight({}, recipe, weight.view(), arrays.state()); });
-  return nb::make_tuple(pack(weight, pair.rowwise), pack(weight, pair.columnwise));
+  Call call(weight);
+  const QuantizedPair pair =
+      call.run([&](const Context& ctx) { return quantize_weight(ctx, recipe, weight.view(), arrays.state()); });
+  return nb::make_tuple(pack(call, pair.rowwise), pack(call, pair.columnwise));
 }
 
-void update_scales(const Recipe& recipe, nb::handle multipliers, nb::handle history, bool after_backward) {
-  const LayerScales scales{Array("update", "scale", multipliers).view(),
-                           Array("update", "amax_history", history).view()};
-  scales.update_forward({}, recipe);
-  if (after_backward) {
-    scales.update_backward({}, recipe);
+/// `layers` holds each one's multipliers and history, all on one device.
+void update_layers(const Recipe& recipe, const std::vector<std::pair<nb::handle, nb::handle>>& layers,
+                   bool after_backward) {
+  std::vector<LayerScales> scales;
+  scales.reserve(layers.size());
+  for (const auto& [multipliers, history] : layers) {
+    scales.push_back({Array("update", "scale", multipliers).view(), Array("update", "amax_history", history).view()});
   }
+  const Array first("update", "scale", layers.at(0).first);
+  Call(first).run([&](const Context& ctx) { update_scales(ctx, recipe, scales, after_backward); });
 }
 
 }  // namespace
@@ -108,7 +118,7 @@ void bind_linear(nb::module_& module) {
              "seed"_a, "multipliers"_a.none(), "history"_a.none());
   module.def("quantize_weight", quantize_weight_buffers, "recipe"_a, "weight"_a, "seed"_a, "multipliers"_a.none(),
              "history"_a.none());
-  module.def("update_scales", update_scales);
+  module.def("update_scales", update_layers);
 }
 
 }  // namespace nybble::python

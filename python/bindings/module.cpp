@@ -20,6 +20,8 @@ NB_MODULE(_core, module) {
       raise("ArgumentError", error);
     } catch (const nybble::TypeError& error) {
       raise("ArgumentTypeError", error);
+    } catch (const nybble::DeviceError& error) {
+      raise("DeviceError", error);
     }
   });
 
@@ -30,4 +32,5 @@ NB_MODULE(_core, module) {
   bind_recipe(module);
   bind_linear(module);
   bind_cpu(module);
+  bind_cuda(module);
 }

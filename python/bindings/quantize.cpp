@@ -16,19 +16,19 @@ Enum parse_attribute(nb::handle object, const char* name) {
 }
 
 /// The arguments of Python's QuantizedTensor that follow the scheme.
-nb::tuple parts(const Array& like, const QuantizedTensor& q) {
-  const nb::object global = q.global ? like.wrap(q.global->values) : nb::none();
-  return nb::make_tuple(like.wrap(q.data), like.wrap(q.scales),
-                        nb::tuple(nb::cast(std::vector(q.shape.begin(), q.shape.end()))), name_of(q.dtype),
-                        name_of(q.axis), global, name_of(q.global ? q.global->form : GlobalForm::kMultiplier));
+nb::tuple parts(const Call& call, const QuantizedTensor& q) {
+  const nb::object global = q.global ? call.wrap(q.global->values) : nb::none();
+  return nb::make_tuple(call.wrap(q.data), call.wrap(q.scales), to_tuple(q.shape), name_of(q.dtype), name_of(q.axis),
+                        global, name_of(q.global ? q.global->form : GlobalForm::kMultiplier));
 }
 
 struct QuantizeArguments {
-  QuantizeArguments(nb::handle object, std::uint64_t seed, nb::handle multiplier_object, nb::handle amax_object)
+  QuantizeArguments(nb::handle object, nb::handle seed_object, nb::handle multiplier_object, nb::handle amax_object)
       : x("quantize", "x", object),
         multiplier("quantize", "multiplier", multiplier_object),
         amax("quantize", "amax", amax_object),
-        options{.seed = seed} {
+        seed(seed_object),
+        options{.seed = seed.value(), .seed_offset = seed.offset()} {
     if (const auto view = multiplier.view()) {
       options.delayed = {*view, amax.view()};
     }
@@ -37,6 +37,7 @@ struct QuantizeArguments {
   Array x;
   OptionalArray multiplier;
   OptionalArray amax;
+  Seed seed;
   QuantizeOptions options;
 };
 
@@ -61,50 +62,56 @@ void bind_quantize(nb::module_& module) {
       "amax",
       [](nb::handle object) {
         const Array x("amax", "x", object);
-        return x.wrap(without_gil([&] { return amax({}, x.view()); }));
+        return Call(x).result_of([&](const Context& ctx) { return amax(ctx, x.view()); });
       },
       "x"_a.none());
   module.def(
       "quantize",
-      [](nb::handle x, const Scheme& scheme, std::string_view axis_name, std::uint64_t seed, nb::handle multiplier,
+      [](nb::handle x, const Scheme& scheme, std::string_view axis_name, nb::handle seed, nb::handle multiplier,
          nb::handle amax) {
         const QuantizeArguments in(x, seed, multiplier, amax);
         const auto axis = parse<Axis>("axis", axis_name);
-        return parts(in.x, without_gil([&] { return quantize({}, in.x.view(), scheme, axis, in.options); }));
+        Call call(in.x);
+        return parts(
+            call, call.run([&](const Context& ctx) { return quantize(ctx, in.x.view(), scheme, axis, in.options); }));
       },
       "x"_a.none(), "scheme"_a, "axis"_a, "seed"_a, "multiplier"_a.none(), "amax"_a.none());
   module.def(
       "quantize_both",
-      [](nb::handle x, const Scheme& rowwise, const Scheme& columnwise, std::uint64_t seed, nb::handle multiplier,
+      [](nb::handle x, const Scheme& rowwise, const Scheme& columnwise, nb::handle seed, nb::handle multiplier,
          nb::handle amax) {
         const QuantizeArguments in(x, seed, multiplier, amax);
-        const QuantizedPair pair =
-            without_gil([&] { return quantize_both({}, in.x.view(), rowwise, columnwise, in.options); });
-        return nb::make_tuple(parts(in.x, pair.rowwise), parts(in.x, pair.columnwise));
+        Call call(in.x);
+        const QuantizedPair pair = call.run(
+            [&](const Context& ctx) { return quantize_both(ctx, in.x.view(), rowwise, columnwise, in.options); });
+        return nb::make_tuple(parts(call, pair.rowwise), parts(call, pair.columnwise));
       },
       "x"_a.none(), "rowwise"_a, "columnwise"_a, "seed"_a, "multiplier"_a.none(), "amax"_a.none());
   module.def("check_parts", [](nb::handle q) { QuantizedArray("from_parts", q); });
   module.def("dequantize", [](nb::handle object, std::string_view dtype_name) {
     const QuantizedArray q("dequantize", object);
     const auto dtype = parse<DType>("dtype", dtype_name);
-    return q.data().wrap(without_gil([&] { return dequantize({}, q.tensor(), dtype); }));
+    return Call(q.data()).result_of([&](const Context& ctx) { return dequantize(ctx, q.tensor(), dtype); });
   });
   module.def("transpose", [](nb::handle object) {
     const QuantizedArray q("transpose", object);
-    const QuantizedTensor result = without_gil([&] { return transpose({}, q.tensor()); });
-    return nb::make_tuple(q.data().wrap(result.data), q.data().wrap(result.scales));
+    Call call(q.data());
+    const QuantizedTensor result = call.run([&](const Context& ctx) { return transpose(ctx, q.tensor()); });
+    return nb::make_tuple(call.wrap(result.data), call.wrap(result.scales));
   });
   module.def("global_multiplier", [](nb::handle object) {
     const QuantizedArray q("global_scale", object);
-    return q.data().wrap(global_multiplier({}, q.tensor()));
+    return Call(q.data()).result_of([&](const Context& ctx) { return global_multiplier(ctx, q.tensor()); });
   });
   module.def("update_delayed_scale", [](nb::handle history_object, nb::handle multiplier_object,
                                         std::string_view format, std::string_view algorithm, int margin) {
     const Array history("update_delayed_scale", "history", history_object);
     const Array multiplier("update_delayed_scale", "multiplier", multiplier_object);
     const auto length = static_cast<int>(std::min<std::int64_t>(history.view().count(), INT32_MAX));
-    update_delayed_scale({}, history.view(), multiplier.view(), parse<Format>("format", format),
-                         {length, parse<AmaxAlgorithm>("algorithm", algorithm), margin});
+    Call(history).run([&](const Context& ctx) {
+      update_delayed_scale(ctx, history.view(), multiplier.view(), parse<Format>("format", format),
+                           {length, parse<AmaxAlgorithm>("algorithm", algorithm), margin});
+    });
   });
 }
 

@@ -1,8 +1,8 @@
 """FP8 and FP4 for transformers. This package needs only NumPy; layers are in `nybble.pytorch`."""
 
-from nybble import cpu, recipe
+from nybble import cpu, cuda, recipe
 from nybble._core import __version__
-from nybble.errors import ArgumentError, ArgumentTypeError, NybbleError, ShapeError
+from nybble.errors import ArgumentError, ArgumentTypeError, DeviceError, NybbleError, ShapeError
 from nybble.ops import DelayedScale, amax, decode, encode, linear, quantize, quantize_both
 from nybble.schemes import FORMATS, SCHEMES, Scheme, scheme
 from nybble.tensor import QuantizedTensor
@@ -13,6 +13,7 @@ __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
     "DelayedScale",
+    "DeviceError",
     "NybbleError",
     "QuantizedTensor",
     "Scheme",
@@ -20,6 +21,7 @@ __all__ = [
     "__version__",
     "amax",
     "cpu",
+    "cuda",
     "decode",
     "encode",
     "linear",

@@ -29,11 +29,14 @@ def dtype_name(argument: str, dtype: object) -> str:
     return name
 
 
-def draw_seed(like: Array) -> int:
-    """A seed from the global generator of the framework that `like` belongs to."""
+def draw_seed(like: Array) -> int | Array:
+    """A seed from the global generator of the framework and device that `like` belongs to.
+
+    PyTorch's stays on the device, where no step waits for it and a CUDA graph draws it anew at each replay.
+    """
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(like, torch.Tensor):
-        return int(torch.randint(2**63 - 1, (), device="cpu"))
+        return torch.randint(2**63 - 1, (1,), device=like.device).view(torch.uint8)
     import numpy as np
 
     return int(np.random.randint(2**63 - 1, dtype=np.int64))  # noqa: NPY002

@@ -43,7 +43,9 @@ def plan_for(key: str) -> Plan:
     stochastic = {role for role, pair in table.items() if any(scheme.rounding == "stochastic" for scheme in pair)}
     return Plan(
         key=key,
-        native=_core.Recipe([scheme.native for pair in table.values() for scheme in pair], delayed),
+        native=_core.Recipe(
+            [scheme.native for pair in table.values() for scheme in pair], delayed, settings["narrow_cores"]
+        ),
         schemes=table,
         history_length=delayed[0] if delayed else 0,
         reduce_amax=settings.get("reduce_amax", False),

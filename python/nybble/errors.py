@@ -13,5 +13,9 @@ class ShapeError(ArgumentError):
     """A tensor has the wrong shape."""
 
 
+class DeviceError(NybbleError, RuntimeError):
+    """A GPU, its driver or one of its libraries is missing or has failed."""
+
+
 class ArgumentTypeError(NybbleError, TypeError):
     """An argument, or a tensor's elements, have the wrong type."""

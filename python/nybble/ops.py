@@ -54,7 +54,7 @@ class DelayedScale:
         _core.update_delayed_scale(self.history, self.multiplier, format, algorithm, margin)
 
 
-def _options(x: Array, stochastic: bool, seed: int | None, delayed: DelayedScale | None) -> tuple[int, Array, Array]:
+def _options(x: Array, stochastic: bool, seed: int | None, delayed: DelayedScale | None) -> tuple[Array, Array, Array]:
     if seed is None:
         seed = draw_seed(x) if stochastic else 0
     else:
@@ -102,12 +102,22 @@ def quantize_both(
 
 
 def linear(
-    a: Array | QuantizedTensor, w: Array | QuantizedTensor, bias: Array | None = None, *, out_dtype: object = None
+    a: Array | QuantizedTensor,
+    w: Array | QuantizedTensor,
+    bias: Array | None = None,
+    *,
+    out_dtype: object = None,
+    narrow_cores: str = "auto",
 ) -> Array:
     """`a @ w.T + bias`, for `a` of shape [..., K] and `w` of shape [N, K], each plain or quantized.
 
     No operand is rounded, sums are float32, and the result is rounded once: to `out_dtype`, or else to the type of
     `a` or of its source.
+
+    Args:
+        narrow_cores: When a GPU may use its FP8 and FP4 tensor cores, whose partial sums can have fewer bits than
+            float32: "auto", "never" or "regroup" (see `nybble.cuda.inexact_elements`). It does nothing on a CPU.
     """
+    check_type("narrow_cores", narrow_cores, str)
     name = None if out_dtype is None else dtype_name("out_dtype", out_dtype)
-    return _core.linear(a, isinstance(a, QuantizedTensor), w, isinstance(w, QuantizedTensor), bias, name)
+    return _core.linear(a, isinstance(a, QuantizedTensor), w, isinstance(w, QuantizedTensor), bias, name, narrow_cores)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from nybble import _core
 from nybble._arguments import check_type
-from nybble.errors import ArgumentError
+from nybble.errors import ArgumentError, ArgumentTypeError
 
 FORMATS: tuple[str, ...] = tuple(_core.format_names())
 SCHEMES: tuple[str, ...] = tuple(_core.scheme_names())
@@ -66,6 +66,8 @@ class Scheme:
 
     def replace(self, **changes: Any) -> Scheme:
         """A copy with some fields changed."""
+        if unknown := changes.keys() - {field.name for field in dataclasses.fields(self)}:
+            raise ArgumentTypeError(f"a scheme has no field {min(unknown)!r}")
         return dataclasses.replace(self, **changes)
 
     def on(self, chip: str) -> Scheme:

@@ -68,6 +68,11 @@ void Recipe::validate() const {
       if (pair->rowwise.format != pair->columnwise.format) {
         throw ValueError("recipe: delayed scaling keeps one scale a tensor, so both copies need the same format");
       }
+      if (!pair->rowwise.can_be_delayed() || !pair->columnwise.can_be_delayed()) {
+        throw ValueError(
+            "recipe: delayed scaling needs one exact scale a tensor, so no power_2_scale, amax_epsilon or "
+            "random_hadamard_transform, and a format that has a NaN");
+      }
     }
   }
 }

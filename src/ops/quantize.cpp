@@ -10,8 +10,7 @@ namespace nybble {
 namespace {
 
 void check_delayed(const Context& ctx, const Scheme& scheme, const DelayedScale& delayed) {
-  if (scheme.block != Block::tensor() || scheme.rule != ScaleRule::kExact || scheme.hadamard ||
-      scheme.amax_floor != 0 || !numerics::spec(scheme.format).has_nan()) {
+  if (!scheme.can_be_delayed()) {
     throw ValueError(
         "quantize: delayed scaling needs a scheme with one exact scale a tensor, no amax_floor, "
         "no Hadamard transform and a format that has a NaN");

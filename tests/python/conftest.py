@@ -1,6 +1,8 @@
 import hypothesis
 import pytest
+import support
 import torch
+from gpus import GPUS
 
 import nybble
 
@@ -10,15 +12,49 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("nybble")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="cpu, cuda, or a chip such as sm_90, emulated if there is no GPU")
+
+
+def chosen_gpu(config):
+    name = config.getoption("device")
+    found = [gpu for gpu in GPUS if name == f"sm_{gpu.capability}" or (name == "cuda" and not gpu.is_emulated)]
+    if name != "cpu" and not found:
+        raise pytest.UsageError(f"--device is {name}, but the GPUs are: {', '.join(map(str, GPUS)) or 'none'}")
+    return found[0] if found else None
+
+
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        gpu = chosen_gpu(metafunc.config)
+        metafunc.parametrize("target", [str(gpu)] if gpu else nybble.cpu.targets(), indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if chosen_gpu(config):  # tests that take a GPU choose their own, and have run without the option
+        items[:] = [
+            item for item in items if not item.get_closest_marker("cpu_only") and "gpu" not in item.fixturenames
+        ]
+
+
 @pytest.fixture(autouse=True)
-def _seeded():
+def _on_the_chosen_device(request, monkeypatch):
     torch.manual_seed(0)
+    gpu = request.getfixturevalue("gpu") if "gpu" in request.fixturenames else chosen_gpu(request.config)
+    monkeypatch.setattr(support, "NARROW_SUMS", gpu is not None and not gpu.is_emulated)
+    if "gpu" in request.fixturenames or gpu is None:
+        with support.default_device("cpu"):
+            yield
+    else:
+        with gpu.active(), support.default_device(gpu.device):
+            yield
 
 
-@pytest.fixture(params=nybble.cpu.targets())
+@pytest.fixture
 def target(request):
-    """Runs a test on each instruction set that this machine has."""
+    """Runs a test on each instruction set that this machine has, or else on the GPU that `--device` chose."""
     before = nybble.cpu.target()
-    nybble.cpu.set_target(request.param)
+    if request.param in nybble.cpu.targets():
+        nybble.cpu.set_target(request.param)
     yield request.param
     nybble.cpu.set_target(before)

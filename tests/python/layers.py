@@ -78,7 +78,10 @@ def train(model, chosen, steps, forward=None, optimizer=None, features=64):
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.01)
     records = []
     for step in steps:
-        x = (1.5**step * torch.randn(24, features, generator=torch.Generator().manual_seed(step))).requires_grad_()
+        x = (
+            1.5**step
+            * torch.randn(24, features, generator=torch.Generator(torch.get_default_device()).manual_seed(step))
+        ).requires_grad_()
         optimizer.zero_grad()
         with te.autocast(recipe=chosen):
             y = (forward or model)(x)

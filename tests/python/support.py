@@ -9,10 +9,18 @@ import nybble
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
+NARROW_SUMS = False
+"""Set on a real GPU, whose FP8 tensor cores keep about 14 bits of a partial sum."""
+
+
+def default_device(device):
+    """With no GPU there is nothing to choose, and then no PyTorch mode stands between the tests and nybble."""
+    return torch.device(device) if torch.cuda.is_available() else contextlib.nullcontext()
+
 
 def assert_same(actual, expected, what=""):
     """Bit for bit, the sign of zero included, but any NaN matches any NaN."""
-    actual, expected = (torch.as_tensor(x).detach() for x in (actual, expected))
+    actual, expected = (torch.as_tensor(x).detach().cpu() for x in (actual, expected))
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), what
     if actual.is_floating_point():
         actual, expected = (torch.where(x.isnan(), torch.nan, x).double().view(torch.int64) for x in (actual, expected))
@@ -30,10 +38,10 @@ def assert_same_quantized(actual, expected):
 def assert_product(result, a, w, bias=None, expected=None):
     """`result` is `a @ w.T + bias` to within float32 summation in any order, and its own rounding."""
     a, w = a.double(), w.double()
-    bias = torch.zeros(len(w)) if bias is None else bias.detach()
+    bias = w.new_zeros(len(w)) if bias is None else bias.detach()
     expected = a @ w.T + bias.double() if expected is None else expected.double()
     limits = torch.finfo(result.dtype)
-    allowed = (a.shape[-1] + 16) * 2.0**-23 * (a.abs() @ w.abs().T + bias.abs())
+    allowed = ((a.shape[-1] + 16) * 2.0**-23 + NARROW_SUMS * 2.0**-9) * (a.abs() @ w.abs().T + bias.abs())
     allowed += limits.eps / 2 * (expected.abs() + allowed) + (a.shape[-1] + 1) * 2.0**-149 + limits.tiny * limits.eps
     assert result.shape == expected.shape
     assert ((result.detach().double() - expected).abs() <= allowed).all()

@@ -19,6 +19,7 @@ import nybble
         np.float32, hnp.array_shapes(min_dims=0, min_side=0), elements=st.floats(-(2.0**17), 2.0**17, width=32)
     )
 )
+@pytest.mark.cpu_only
 def test_encode_and_decode_agree_with_ml_dtypes(format, x):
     codes = nybble.encode(x, format)
 
@@ -28,6 +29,7 @@ def test_encode_and_decode_agree_with_ml_dtypes(format, x):
 
 @pytest.mark.parametrize("format", TYPES)
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.cpu_only
 def test_every_16_bit_value_rounds_once_in_the_cast_and_in_the_quantizer(target, format, dtype):
     x = np.arange(2**16, dtype=np.uint16).view(dtype)
     x = x[np.isfinite(x.astype(np.float32))]

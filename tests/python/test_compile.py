@@ -16,7 +16,9 @@ STATEFUL = pytest.mark.parametrize("make_recipe", [recipe.DelayedScaling, recipe
 
 
 @pytest.fixture(autouse=True)
-def _fresh_compiler():
+def _fresh_compiler(request):
+    if request.config.getoption("device") != "cpu" and not torch.cuda.is_available():
+        pytest.skip("the shape functions cannot know that a CPU tensor is on an emulated GPU")
     torch.compiler.reset()
 
 
@@ -107,6 +109,7 @@ def test_cached_weights_and_transposed_weights_under_inductor():
             assert_same(actual, wanted)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("scheme", VARIANTS.values(), ids=VARIANTS)
 @pytest.mark.parametrize("shape", [(1, 1), (33, 131), (0, 5), (256, 64)])
 def test_the_shape_function_knows_the_size_of_a_buffer(scheme, shape):
@@ -114,4 +117,4 @@ def test_the_shape_function_knows_the_size_of_a_buffer(scheme, shape):
 
     _, buffer = _core.quantize_weight(table, torch.ones(shape), 0, None, None)
 
-    assert len(buffer) == columnwise_nbytes(scheme, *shape)
+    assert len(buffer) == columnwise_nbytes(scheme, *shape, packed=False)

@@ -8,6 +8,8 @@ import nybble
 import nybble.pytorch as te
 from nybble import QuantizedTensor, recipe
 
+pytestmark = pytest.mark.cpu_only
+
 X = torch.ones(4, 32)
 Q = nybble.quantize(X, "nvfp4")
 
@@ -99,6 +101,7 @@ WRONG_VALUES = {
     "tp_size is 2": lambda: te.Linear(8, 8, tp_size=2),
     "parameters_split": lambda: te.Linear(8, 8, parameters_split=("a", "b", "c")),
     "create_graph": second_derivative,
+    "unknown narrow_cores 'all'": lambda: recipe.MXFP4BlockScaling(narrow_cores="all"),
     "calibrating": lambda: te.autocast(calibrating=True),
     "fp8_format is E5M2": lambda: recipe.Float8CurrentScaling(fp8_format=recipe.Format.E5M2),
     "history length is 0": lambda: recipe.DelayedScaling(amax_history_len=0),

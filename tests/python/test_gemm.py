@@ -59,6 +59,7 @@ def test_the_largest_folded_integers_do_not_overflow(target):
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "mxfp8", "nvfp4_rows"])
+@pytest.mark.cpu_only
 def test_a_row_does_not_depend_on_the_rows_beside_it(target, name):
     x = torch.randn(16, 3000)
     w = nybble.quantize(torch.randn(48, 3000), VARIANTS[name])
@@ -70,6 +71,7 @@ def test_a_row_does_not_depend_on_the_rows_beside_it(target, name):
 
 @pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16, "fp8_row", "mxfp8", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("shape", [(300, 500, 1100), (2200, 20, 130), (3, 900, 700)])
+@pytest.mark.cpu_only
 def test_threads_change_no_bit(target, kind, shape):
     a, w = operand(kind, shape[0], shape[2]), operand(kind, shape[1], shape[2])
     results = []
@@ -85,6 +87,7 @@ def test_threads_change_no_bit(target, kind, shape):
 @pytest.mark.parametrize(
     "sizes", [(1e-37, 1e30), (1e-40, 1e35), (1e30, 1e-30), (1e-20, 1e-18), (1e18, 1e17), (0, 1e30)]
 )
+@pytest.mark.cpu_only
 def test_extreme_scales_are_not_flushed(target, name, sizes):
     a, w = (nybble.quantize(torch.randn(9, 70) * size, name) for size in sizes)
 

@@ -163,10 +163,10 @@ def test_torch_autocast_sets_the_output_type_alone(make_recipe, dtype):
     layer, x, grad = te.Linear(40, 24), torch.randn(20, 40), torch.randn(20, 24).to(dtype)
     expected = run(copy.deepcopy(layer), x, grad.float(), without_noise(make_recipe))
 
-    with torch.autocast("cpu", dtype):
+    with torch.autocast(x.device.type, dtype):
         y, *gradients = run(layer, x, grad, without_noise(make_recipe))
 
-    assert_same(y, expected[0].to(dtype))
+    torch.testing.assert_close(y, expected[0].to(dtype), **({} if x.is_cuda else {"rtol": 0, "atol": 0}))
     for actual, wanted in zip(gradients, expected[1:], strict=True):
         assert_same(actual, wanted)
 

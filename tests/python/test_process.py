@@ -12,6 +12,8 @@ from support import assert_same, assert_same_quantized
 
 import nybble
 
+pytestmark = pytest.mark.cpu_only
+
 
 def python(*arguments):
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=True, timeout=120).stdout

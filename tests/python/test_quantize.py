@@ -36,7 +36,7 @@ def test_both_copies_match_the_numpy_reference(target, scheme, rows, cols, dtype
     by_rows, by_columns = nybble.quantize_both(x, scheme)
 
     for q, source in ((by_rows, x), (nybble.quantize(x, scheme), x), (by_columns.T, x.T)):
-        codes, scales, values = reference.quantize(source.float().numpy(), scheme)
+        codes, scales, values = reference.quantize(source.float().cpu().numpy(), scheme)
         assert_same(codes_of(q), codes)
         assert_same(q.scales, scales)
         assert_same(q.dequantize(), values)
@@ -50,11 +50,12 @@ def test_rows_and_columns_longer_than_a_tile(name, shape):
     x = spread_out(*shape)
 
     for q, source in ((nybble.quantize(x, name), x), (nybble.quantize(x, name, axis="column").T, x.T)):
-        assert_same(q.dequantize(), reference.quantize(source.numpy(), q.scheme)[2])
+        assert_same(q.dequantize(), reference.quantize(source.cpu().numpy(), q.scheme)[2])
 
 
 @every_variant
 @pytest.mark.parametrize("rounding", ["nearest", "stochastic"])
+@pytest.mark.cpu_only
 def test_neither_target_nor_threads_change_a_bit(scheme, rounding):
     scheme = scheme.replace(rounding=rounding if scheme.four_over_six == "off" else "nearest")
     x = spread_out(301, 1130, dtype=torch.bfloat16)
@@ -227,6 +228,7 @@ def test_parts_rebuild_the_tensor(name):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.cpu_only
 def test_numpy_in_gives_numpy_out(dtype):
     x = torch.randn(9, 50).numpy().astype(dtype)[::-1]
     x.flags.writeable = False

@@ -7,6 +7,8 @@ from layers import every_recipe
 import nybble
 from nybble import _core, recipe, schemes
 
+pytestmark = pytest.mark.cpu_only
+
 
 @every_recipe
 def test_the_defaults_are_the_cpp_table(make_recipe):

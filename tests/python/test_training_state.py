@@ -129,6 +129,11 @@ def test_models_share_no_state_and_are_freed():
     assert all(ref() is None for ref in watched)
 
 
+def generator():
+    device = torch.get_default_device()
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
 def through_safetensors(state):
     return safetensors.torch.load(safetensors.torch.save(state))
 
@@ -149,7 +154,7 @@ def test_training_resumes_exactly(through_file, make_recipe):
     first, moments, random = (
         through_file(model.state_dict()),
         copy.deepcopy(optimizer.state_dict()),
-        torch.get_rng_state(),
+        generator().get_state(),
     )
     expected = train(model, make_recipe(), range(3, 6), optimizer=optimizer)
 
@@ -159,7 +164,7 @@ def test_training_resumes_exactly(through_file, make_recipe):
     resumed.load_state_dict(second)
     optimizer = torch.optim.Adam(resumed.parameters())
     optimizer.load_state_dict(moments)
-    torch.set_rng_state(random)
+    generator().set_state(random)
 
     assert_same_records([second], [first])
     assert_same_records(train(resumed, make_recipe(), range(3, 6), optimizer=optimizer), expected)
@@ -211,6 +216,7 @@ def _train_on_rank(rank, store):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.cpu_only
 def test_ranks_share_amaxes_if_asked(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(_train_on_rank, (tmp_path / "store",), nprocs=2)

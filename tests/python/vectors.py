@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors import safe_open
 
 
@@ -10,9 +11,17 @@ class Case:
     def __init__(self, name, metadata, tensors):
         prefix = name + "."
         self.keys = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
-        self.results = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
-        self.input = tensors.get(self.keys.get("input"))
+        self._results = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
+        self._input = tensors.get(self.keys.get("input"))
         self.format = self.format_of("format")
+
+    @property
+    def results(self):
+        return {name: tensor.to(torch.get_default_device()) for name, tensor in self._results.items()}
+
+    @property
+    def input(self):
+        return self._input.to(torch.get_default_device())
 
     def format_of(self, key):
         return "e4m3" if self.keys.get(key) == "e4m3fn" else self.keys.get(key)

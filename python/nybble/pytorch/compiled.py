@@ -10,13 +10,16 @@ from nybble.schemes import Scheme
 
 Tensor = torch.Tensor
 
+# They keep state in Python, which a replay of the compiler's own CUDA graphs would skip.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+
 
 def _or_empty(tensors: tuple[Tensor | None, ...], like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     first, second, third = (like.new_empty(0, dtype=torch.uint8) if t is None else t for t in tensors)
     return first, second, third
 
 
-@torch.library.custom_op("nybble::linear_forward", mutates_args=())
+@torch.library.custom_op("nybble::linear_forward", mutates_args=(), tags=_TAGS)
 def linear_forward(
     x: Tensor,
     weight: Tensor,
@@ -31,7 +34,7 @@ def linear_forward(
     is_first_microbatch: bool | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     state = LayerState.of(handle)
-    call = state.begin(grad_enabled, training, plan_for(key))
+    call = state.begin(x.device, grad_enabled, training, plan_for(key))
     assert call is not None
     y, saved_input, saved_weight = state.forward(
         call, x, weight, bias, DTYPE_NAMES[out_dtype], needs_input_grad, needs_weight_grad, is_first_microbatch
@@ -41,22 +44,35 @@ def linear_forward(
     return _or_empty((y, saved_input, saved_weight), x)
 
 
-def columnwise_nbytes(scheme: Scheme, rows: Any, cols: Any) -> Any:
-    """The size of `QuantizedTensor::buffer()`, in arithmetic that also takes symbolic sizes."""
+def _ceil_div(size: Any, step: int) -> Any:
+    return (size + step - 1) // step
 
-    def ceil_div(size: Any, step: int) -> Any:
-        return (size + step - 1) // step
 
-    rows = ceil_div(rows, 16) * 16 if scheme.hadamard else rows
-    if isinstance(scheme.block, str):
-        scales = cols if scheme.block == "row" else 1
-    else:
-        scales = ceil_div(rows, scheme.block[1]) * ceil_div(cols, scheme.block[0])
-    codes = rows * (ceil_div(cols, 2) if scheme.format == "e2m1" else cols)
-    nbytes = ceil_div(codes, 16) * 16 + scales * (4 if scheme.scale_format == "float32" else 1)
+def _round_up(size: Any, step: int) -> Any:
+    return _ceil_div(size, step) * step
+
+
+def columnwise_nbytes(scheme: Scheme, depth: Any, lines: Any, packed: bool) -> Any:
+    """The size of `QuantizedTensor::buffer()` for a [depth, lines] matrix, in arithmetic that takes symbolic sizes."""
+    across, along = {"tensor": (0, 0), "row": (1, 0)}[scheme.block] if isinstance(scheme.block, str) else scheme.block
+    per_byte = 2 if scheme.format == "e2m1" else 1
+    scale_bytes = 4 if scheme.scale_format == "float32" else 1
+    depth = _round_up(depth, 16) if scheme.hadamard else depth
+    scale_lines = _ceil_div(lines, across) if across else 1
+    blocks = _ceil_div(depth, along) if along else 1
+    codes = depth * _ceil_div(lines, per_byte)
+    if packed:
+        codes = _round_up(lines, 16) * (_round_up(depth, min(max(along, 32), 128)) // per_byte)
+        if scale_bytes == 1 and 0 < along <= 32:
+            scale_lines, blocks = _round_up(lines, 128), _round_up(blocks, 4)
+        elif across == 1:
+            scale_lines = _round_up(lines, 16)
+        elif across:
+            blocks = _round_up(blocks, 4)
+    nbytes = _round_up(codes, 16) + scale_lines * blocks * scale_bytes
     if scheme.global_scope == "none":
         return nbytes
-    return ceil_div(nbytes, 16) * 16 + 4 * (cols if scheme.global_scope == "row" else 1)
+    return _round_up(nbytes, 16) + 4 * (lines if scheme.global_scope == "row" else 1)
 
 
 @linear_forward.register_fake
@@ -64,13 +80,13 @@ def _(x: Tensor, weight: Tensor, bias: Any, handle: Any, key: str, out_dtype: to
     needs_input_grad, needs_weight_grad = flags[2:4]
     schemes = plan_for(key).schemes
     tokens = x.shape[:-1].numel() if x.ndim == 1 else x.flatten(0, -2).shape[0]
-    input_bytes = columnwise_nbytes(schemes["input"][1], tokens, x.shape[-1]) if needs_weight_grad else 0
-    weight_bytes = columnwise_nbytes(schemes["weight"][1], *weight.shape) if needs_input_grad else 0
+    input_bytes = columnwise_nbytes(schemes["input"][1], tokens, x.shape[-1], x.is_cuda) if needs_weight_grad else 0
+    weight_bytes = columnwise_nbytes(schemes["weight"][1], *weight.shape, x.is_cuda) if needs_input_grad else 0
     y = x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=out_dtype)
     return y, x.new_empty(input_bytes, dtype=torch.uint8), x.new_empty(weight_bytes, dtype=torch.uint8)
 
 
-@torch.library.custom_op("nybble::linear_backward", mutates_args=())
+@torch.library.custom_op("nybble::linear_backward", mutates_args=(), tags=_TAGS)
 def linear_backward(
     grad: Tensor,
     saved_input: Tensor | None,

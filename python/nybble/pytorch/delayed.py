@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -29,8 +30,8 @@ class DelayedState:
         self.group: Any = None
 
     @classmethod
-    def fresh(cls, length: int) -> DelayedState:
-        return cls(unit_scale(), torch.zeros(len(ROLES), length, dtype=torch.float32, device="cpu"))
+    def fresh(cls, length: int, device: torch.device) -> DelayedState:
+        return cls(unit_scale(device), torch.zeros(len(ROLES), length, dtype=torch.float32, device=device))
 
     @classmethod
     def loaded(cls, scale: torch.Tensor, amax_history: torch.Tensor, prefix: str) -> DelayedState:
@@ -42,7 +43,21 @@ class DelayedState:
             )
         if not (scale.isfinite() & (scale > 0)).all():
             raise ArgumentError(f"{prefix}scale is {scale.tolist()}, expected positive finite values")
-        return cls(*(t.detach().to("cpu", torch.float32, copy=True).contiguous() for t in (scale, amax_history)))
+        return cls(*(t.detach().to(torch.float32, copy=True).contiguous() for t in (scale, amax_history)))
+
+    def move_to(self, device: torch.device) -> None:
+        if self.scale.device != device:
+            with torch.inference_mode(False):
+                self.scale, self.amax_history = self.scale.to(device), self.amax_history.to(device)
+
+    def load(self, other: DelayedState) -> DelayedState:
+        """Takes the values of `other`, in place if it can, because a CUDA graph holds these addresses."""
+        if other.amax_history.shape != self.amax_history.shape:
+            return other
+        self.scale.copy_(other.scale)
+        self.amax_history.copy_(other.amax_history)
+        self.version += 1
+        return self
 
     def adopt(self, plan: Plan, group: Any) -> None:
         """Follows `plan` from now on. A history of another length keeps its newest entries."""
@@ -58,28 +73,30 @@ class DelayedState:
         return DelayedState, (self.scale, self.amax_history)
 
 
-def unit_scale() -> torch.Tensor:
-    return torch.ones(len(ROLES), dtype=torch.float32, device="cpu")
+def unit_scale(device: torch.device) -> torch.Tensor:
+    return torch.ones(len(ROLES), dtype=torch.float32, device=device)
 
 
 def update_scales(states: Iterable[DelayedState], after_backward: bool) -> None:
     """A row that has recorded no amax since its last update stays as it is, so updating twice does no harm."""
     if dist.is_available() and dist.is_initialized():
         _share_amaxes([state for state in states if state.plan is not None and state.plan.reduce_amax])
+    batches = collections.defaultdict(list)
     for state in states:
         assert state.plan is not None
-        _core.update_scales(state.plan.native, state.scale, state.amax_history, after_backward)
+        batches[state.plan, state.scale.device].append((state.scale, state.amax_history))
         state.version += 1
+    for (plan, _), layers in batches.items():
+        _core.update_scales(plan.native, layers, after_backward)
 
 
 def _share_amaxes(states: list[DelayedState]) -> None:
-    for group in dict.fromkeys(state.group for state in states):
-        # As integers, so that a NaN wins.
-        newest = [state.amax_history.view(torch.int32)[:, 0] for state in states if state.group is group]
-        on_gpus = "cpu" not in dist.get_backend_config(group)
-        shared = torch.stack(newest).to("cuda" if on_gpus else "cpu")
+    for group, device in dict.fromkeys((state.group, state.scale.device) for state in states):
+        alike = (state for state in states if state.group is group and state.scale.device == device)
+        newest = [state.amax_history.view(torch.int32)[:, 0] for state in alike]  # as integers, so that a NaN wins
+        shared = torch.stack(newest)
         dist.all_reduce(shared, dist.ReduceOp.MAX, group)
-        torch._foreach_copy_(newest, list(shared.cpu()))
+        torch._foreach_copy_(newest, list(shared))
 
 
 class _Update:

@@ -48,6 +48,11 @@ def _output_dtype(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype
     return dtype
 
 
+def _fusable(bias: Tensor | None, out_dtype: torch.dtype) -> Tensor | None:
+    """cuBLASLt adds a bias only in the output's type, to which `torch.autocast` would round it anyway."""
+    return bias.to(out_dtype) if bias is not None and bias.dtype != out_dtype and bias.is_cuda else bias
+
+
 def linear(
     state: LayerState, training: bool, x: Tensor, weight: Tensor, bias: Tensor | None, is_first_microbatch: bool | None
 ) -> Tensor:
@@ -60,17 +65,19 @@ def linear(
         key = traced_keys[-1] if traced_keys else state.plan_key
         if not key:
             return F.linear(x, weight, bias)
+        bias = _fusable(bias, out_dtype)
         needs = grad_enabled and x.requires_grad, grad_enabled and weight.requires_grad
         y, _, _ = compiled.linear_forward(
             x, weight, bias, state.handle, key, out_dtype, grad_enabled, training, *needs, is_first_microbatch
         )
         return y  # type: ignore[no-any-return]
 
-    call = state.begin(grad_enabled, training)
+    call = state.begin(x.device, grad_enabled, training)
     if call is None:
         if x.ndim == 0 or x.shape[-1] != weight.shape[-1]:
             raise ShapeError(f"linear: input has shape {list(x.shape)}, expected [..., {weight.shape[-1]}]")
         return F.linear(x, weight, bias)
+    bias = _fusable(bias, out_dtype)
     name = DTYPE_NAMES.get(out_dtype)  # C++ refuses any other type, and says whose it is
     if grad_enabled:
         return QuantizedLinear.apply(x, weight, bias, (state, call, name, is_first_microbatch))  # type: ignore[no-any-return]

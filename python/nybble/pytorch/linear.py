@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils._device import DeviceContext
 
 from nybble._arguments import check_type, refuse_unless
 from nybble.errors import ArgumentError, ArgumentTypeError
@@ -42,6 +43,12 @@ def _split_sizes(split: Sequence[str] | Mapping[str, int] | None, rows: int) -> 
     return parts
 
 
+def _default_device() -> torch.device:
+    """CUDA when there is a GPU, as in Transformer Engine, unless PyTorch has been told of another default."""
+    chosen = any(isinstance(mode, DeviceContext) for mode in torch.overrides._get_current_function_mode_stack())
+    return torch.device("cuda") if not chosen and torch.cuda.is_available() else torch.get_default_device()
+
+
 class Linear(QuantizingModule):
     """`y = x @ weight.T + bias`, in low precision inside `te.autocast` and an ordinary layer outside it.
 
@@ -50,7 +57,7 @@ class Linear(QuantizingModule):
         return_bias: Returns `(output, bias)`, with the bias not added.
         parameters_split: Names, or a dict of name to rows, that give `<name>_weight` and `<name>_bias` in place of
             `weight` and `bias`. The parts are still quantized as one matrix.
-        device: With "meta", nothing is allocated until `reset_parameters`.
+        device: By default CUDA if there is a GPU. With "meta", nothing is allocated until `reset_parameters`.
         get_rng_state_tracker: Gives an object in whose `fork(rng_tracker_name)` the weight is initialised.
         hints: `ub_*`, `symmetric_ar_type`, `save_original_input` and `name` change no result, and do nothing.
     """
@@ -102,6 +109,7 @@ class Linear(QuantizingModule):
         self.rng_tracker_name = rng_tracker_name
         self._nybble_state = LayerState()
 
+        device = _default_device() if device is None else device
         sizes = _split_sizes(parameters_split, self.out_features)
         self.weight_names = tuple(prefix + "weight" for prefix in sizes)
         self.bias_names = tuple(prefix + "bias" for prefix in sizes)
@@ -117,7 +125,7 @@ class Linear(QuantizingModule):
         """Initialises the parameters, first creating those on the meta device, and restarts delayed scaling."""
         for name, parameter in list(self.named_parameters(recurse=False)):
             if parameter.is_meta:
-                values = torch.empty(parameter.shape, dtype=parameter.dtype)
+                values = torch.empty(parameter.shape, dtype=parameter.dtype, device=_default_device())
                 setattr(self, name, torch.nn.Parameter(values, parameter.requires_grad))
         with torch.no_grad():
             for name in self.weight_names:

@@ -41,7 +41,8 @@ class QuantizingModule(torch.nn.Module):
         scale, history = found = [state_dict.pop(prefix + key, None) for key in _SCALING_KEYS]
         if scale is not None and history is not None:
             try:
-                state.delayed = DelayedState.loaded(scale, history, prefix + "delayed_scaling.")
+                loaded = DelayedState.loaded(scale, history, prefix + "delayed_scaling.")
+                state.delayed = loaded if state.delayed is None else state.delayed.load(loaded)
             except NybbleError as error:
                 errors.append(str(error))
         elif scale is not None or history is not None:

@@ -61,52 +61,58 @@ class LayerState:
     def __reduce__(self) -> tuple[type[LayerState], tuple[DelayedState | None]]:
         return LayerState, (self.delayed,)
 
-    def begin(self, grad_enabled: bool, training: bool, traced_plan: Plan | None = None) -> Call | None:
-        """Decides how a forward call runs: None means unquantized."""
+    def begin(
+        self, device: torch.device | None, grad_enabled: bool, training: bool, traced_plan: Plan | None = None
+    ) -> Call | None:
+        """Decides how a forward call runs: None means unquantized. Without a `device`, it has no scales."""
         scope = current_scope.get()
         plan = traced_plan or (None if scope is None else scope.plan)
         backward_pass = autograd.backward_pass_id()
         if backward_pass != -1 and (entry := self.log.original()) is not None:
             if traced_plan is None and (scope is None or scope.backward_pass != backward_pass):
-                plan = self.log.original_plan(entry)
-            self.log.add(entry.scope, plan, entry.scale, entry.version)  # for checkpoints within this one
-            return None if plan is None else self._recompute(plan, entry.scale)
+                plan = entry.plan_to_repeat()
+            self.log.add_recompute(plan, entry)
+            return None if plan is None else self._recompute(plan, entry.scale, device)
 
         inside_function = autograd.is_inside_function()
         call = None if plan is None else Call(plan)
-        if plan is not None and plan.history_length:
+        if plan is not None and plan.history_length and device is not None:
             # A reentrant checkpoint trains with gradients off.
             hidden = inside_function and training and (scope is None or scope.outermost.grad_enabled)
-            call = self._delayed_call(plan, recording=grad_enabled or hidden)
+            call = self._delayed_call(plan, device, recording=grad_enabled or hidden)
         if inside_function or autograd.has_saved_tensor_hooks():
             scale, version = (None, -1) if self.delayed is None else (self.delayed.scale, self.delayed.version)
             self.log.add(scope, plan, scale, version)
         return call
 
-    def _recompute(self, plan: Plan, scale: Tensor | None) -> Call:
-        if not plan.history_length:
+    def _recompute(self, plan: Plan, scale: Tensor | None, device: torch.device | None) -> Call:
+        if not plan.history_length or device is None:
             return Call(plan, is_recompute=True)
-        if self.delayed is not None:
+        if self.delayed is not None and self.delayed.plan is not None:
             update_after_backward(self.delayed)  # of the outer pass, as a reentrant checkpoint runs its own
-        return Call(plan, unit_scale() if scale is None else scale, is_recompute=True)
+        return Call(plan, unit_scale(device) if scale is None else scale.to(device), is_recompute=True)
 
-    def _delayed_call(self, plan: Plan, recording: bool) -> Call:
+    def _delayed_call(self, plan: Plan, device: torch.device, recording: bool) -> Call:
         if not recording:
-            return Call(plan, unit_scale() if self.delayed is None else self.delayed.scale)
+            if self.delayed is None:
+                return Call(plan, unit_scale(device))
+            self.delayed.move_to(device)
+            return Call(plan, self.delayed.scale)
         scope = current_scope.get()
-        delayed = self._delayed_for(plan, None if scope is None else scope.group)
+        delayed = self._delayed_for(plan, device, None if scope is None else scope.group)
         if scope is not None:
             scope.outermost.recorded[delayed] = None
         return Call(plan, delayed.scale, delayed.amax_history)
 
-    def _delayed_for(self, plan: Plan, group: Any) -> DelayedState:
-        delayed = self.delayed = self.delayed or DelayedState.fresh(plan.history_length)
+    def _delayed_for(self, plan: Plan, device: torch.device, group: Any) -> DelayedState:
+        delayed = self.delayed = self.delayed or DelayedState.fresh(plan.history_length, device)
+        delayed.move_to(device)
         if delayed.plan is not plan or delayed.group is not group:
             delayed.adopt(plan, group)
         return delayed
 
     def __next__(self) -> str:
-        call = self.begin(grad_enabled=False, training=False)
+        call = self.begin(None, grad_enabled=False, training=False)
         return "" if call is None else call.plan.key
 
     plan_key = property(next)
@@ -147,7 +153,7 @@ class LayerState:
         seed = draw_seed(grad) if plan.stochastic_backward else 0
         if not plan.history_length:
             return _core.linear_backward(plan.native, grad, saved_input, saved_weight, *layout, seed, None, None)
-        delayed = self._delayed_for(plan, self.delayed and self.delayed.group)
+        delayed = self._delayed_for(plan, grad.device, self.delayed and self.delayed.group)
         gradients = _core.linear_backward(
             plan.native, grad, saved_input, saved_weight, *layout, seed, delayed.scale, delayed.amax_history
         )

@@ -37,11 +37,11 @@ class WeightCache:
         plan: Plan,
         weight: torch.Tensor,
         refresh: bool,
-        seed: int,
+        seed: int | torch.Tensor,
         scale: torch.Tensor | None,
         history: torch.Tensor | None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        stamp = (plan, 0 if weight.is_inference() else weight._version, _optimizer_steps().count)
+        stamp = (plan, weight.device, 0 if weight.is_inference() else weight._version, _optimizer_steps().count)
         owes_amax = history is not None and not self.recorded_amax  # an evaluation filled the cache
         if refresh or owes_amax or self.kept is None or self.kept[0] != stamp:
             self.recorded_amax = history is not None

@@ -34,7 +34,7 @@ class Format(enum.Enum):
 
 
 class MMParams(NamedTuple):
-    """A speed hint. Sums are always float32, which satisfies either value."""
+    """A speed hint. Sums are never less precise than a split accumulator makes them, which satisfies either value."""
 
     use_split_accumulator: bool = True
 
@@ -66,11 +66,13 @@ class Recipe:
 
     Attributes:
         chip: Whose number formats to compute with. See `on`.
+        narrow_cores: When a GPU may use its FP8 and FP4 tensor cores, as in `nybble.linear`.
         interval, override_linear_precision, params_dtype, device: Frameworks pass these. The first two must keep
             their defaults, and the others mean nothing to a recipe.
     """
 
     chip: str | None = None
+    narrow_cores: str = "auto"
     interval: int = dataclasses.field(default=1, repr=False)
     override_linear_precision: tuple[bool, ...] = dataclasses.field(default=(False, False, False), repr=False)
     params_dtype: object = dataclasses.field(default=None, repr=False)
@@ -118,7 +120,8 @@ class Recipe:
         refuse_unless(name, "override_linear_precision", any(self.override_linear_precision or ()), False)
         for field, supported in (("fp8_dpa", False), ("fp8_mha", False), ("backward_override", None)):
             refuse_unless(name, field, getattr(self, field), supported)
-        return repr({"base": self.base, "chip": self.chip, **self.settings()})
+        check_type("narrow_cores", self.narrow_cores, str)
+        return repr({"base": self.base, "chip": self.chip, "narrow_cores": self.narrow_cores, **self.settings()})
 
     def settings(self) -> dict[str, Any]:
         """Literal values: the changes to the two schemes of each role, and any of delayed scaling."""

@@ -1,0 +1,54 @@
+#include "call.h"
+
+#include <array>
+
+namespace nybble::python {
+namespace {
+
+using namespace nb::literals;
+
+nb::handle torch_dtype(DType dtype) {
+  static std::array<nb::handle, 4> dtypes;  // guarded by the interpreter's lock, which an import may release
+  nb::handle& found = dtypes.at(static_cast<std::size_t>(dtype));
+  if (!found.is_valid()) {
+    found = nb::object(nb::module_::import_("torch").attr(std::string(name_of(dtype)).c_str())).release();
+  }
+  return found;
+}
+
+}  // namespace
+
+Call::Call(const Array& lead) : lead_(lead), context_{.device = lead.view().device} {
+  if (context_.device.type != Device::Type::kCpu) {
+    context_.allocator = this;
+    context_.stream = lead.current_stream();
+  }
+}
+
+void* Call::do_allocate(std::size_t bytes, std::size_t /*alignment*/) {
+  nb::object tensor = lead_.object().attr("new_empty")(bytes, "dtype"_a = torch_dtype(DType::kUInt8));
+  auto* data = Array("allocate", "memory", tensor).view().as<std::byte>();
+  allocations_.push_back({data, bytes, std::move(tensor)});
+  return data;
+}
+
+void Call::do_deallocate(void* data, std::size_t /*bytes*/, std::size_t /*alignment*/) {
+  std::erase_if(allocations_, [data](const Allocation& allocation) { return allocation.data == data; });
+}
+
+nb::object Call::wrap(const Tensor& tensor) const {
+  if (context_.device.type == Device::Type::kCpu) {
+    return lead_.wrap(tensor);
+  }
+  const Allocation& home = *std::ranges::find(allocations_, tensor.owner.get(), &Allocation::data);
+  if (tensor.dtype == DType::kUInt8 && tensor.shape == Shape{static_cast<std::int64_t>(home.bytes)}) {
+    return home.tensor;
+  }
+  // Not a view of `home.tensor`, which autograd would forbid changing in place.
+  const auto offset = (tensor.as<std::byte>() - home.data) / size_of(tensor.dtype);
+  return lead_.object()
+      .attr("new_empty")(0, "dtype"_a = torch_dtype(tensor.dtype))
+      .attr("set_")(home.tensor.attr("untyped_storage")(), offset, to_tuple(tensor.shape), to_tuple(tensor.strides));
+}
+
+}  // namespace nybble::python

@@ -19,8 +19,8 @@ struct NYBBLE_API DelayedScaling {
   bool operator==(const DelayedScaling&) const = default;
 };
 
-/// Rolls `history` and sets `multiplier` from it, in place. Entry 0 of the history is this step's amax, and if that
-/// is 0 nothing changes. A new tensor starts with a history of zeros and a multiplier of 1.
+/// Rolls `history` and sets `multiplier` from it, in place. Entry 0 of the history is this step's amax. A step whose
+/// amax is 0, Inf or NaN is dropped. A new tensor starts with a history of zeros and a multiplier of 1.
 NYBBLE_API void update_delayed_scale(const Context& ctx, const TensorView& history, const TensorView& multiplier,
                                      Format format, const DelayedScaling& settings);
 

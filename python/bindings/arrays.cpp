@@ -64,7 +64,7 @@ std::string describe(nb::handle object, const char* attribute) {
 }
 
 [[noreturn]] void refuse_type(const char* op, const char* name, nb::handle object) {
-  if (!nb::hasattr(object, "dtype")) {
+  if (!nb::hasattr(object, "__dlpack__")) {
     throw TypeError(op, ": ", name, " is a ", nb::inst_name(object).c_str(),
                     ", expected a PyTorch tensor or NumPy array");
   }
@@ -165,7 +165,7 @@ void Array::read_exchanged(const char* op, const char* name, nb::handle object) 
       refuse_device(op, name, object);
     }
     throw TypeError(op, ": ", name, " has layout ", describe(object, "layout"), " and dtype ",
-                    describe(object, "dtype"), ", expected a dense tensor");
+                    describe(object, "dtype"), ", expected a dense tensor with memory of its own");
   }
   view_ = view_of(op, name, object, tensor);
   if (emulated_device) {

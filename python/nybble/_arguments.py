@@ -15,6 +15,13 @@ def check_type(name: str, value: object, expected: type | tuple[type, ...]) -> N
         raise ArgumentTypeError(f"{name} is a {type(value).__name__}, expected {names}")
 
 
+def check_integer(name: str, value: int, bits: int = 32) -> None:
+    """That it fits the C++ type. C++ checks its range."""
+    check_type(name, value, int)
+    if abs(value) >= 2 ** (bits - 1):
+        raise ArgumentError(f"{name} is {value}, which is out of range")
+
+
 def refuse_unless(owner: str, name: str, value: object, supported: object) -> None:
     """For an argument of Transformer Engine's that nybble takes with one value only."""
     if value != supported:

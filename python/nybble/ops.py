@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from nybble import _core, schemes
-from nybble._arguments import Array, check_type, draw_seed, dtype_name
+from nybble._arguments import Array, check_integer, check_type, draw_seed, dtype_name
 from nybble.errors import ArgumentError
 from nybble.schemes import Scheme
 from nybble.tensor import QuantizedTensor
@@ -50,7 +50,7 @@ class DelayedScale:
         """Ends a step: rolls the history, and aims its "max" or "most_recent" amax at the top of `format`."""
         check_type("format", format, str)
         check_type("algorithm", algorithm, str)
-        check_type("margin", margin, int)
+        check_integer("margin", margin)
         _core.update_delayed_scale(self.history, self.multiplier, format, algorithm, margin)
 
 

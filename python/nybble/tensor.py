@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 
 from nybble import _core, schemes
-from nybble._arguments import Array, check_type, dtype_name
+from nybble._arguments import Array, check_integer, check_type, dtype_name
 from nybble.errors import ArgumentTypeError
 from nybble.schemes import Scheme
 
@@ -57,6 +57,8 @@ class QuantizedTensor:
             sizes = tuple(map(operator.index, shape))
         except TypeError:
             raise ArgumentTypeError(f"shape is {shape!r}, expected a sequence of integers") from None
+        for size in sizes:
+            check_integer("a size in shape", size, bits=64)
         data, scales, global_scale = map(_contiguous, (data, scales, _as_array(global_scale, data)))
         q = cls(
             schemes.scheme(scheme),

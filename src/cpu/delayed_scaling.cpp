@@ -9,7 +9,8 @@ namespace {
 void update(const TensorView& history, const TensorView& multiplier, float target, AmaxAlgorithm algorithm) {
   const std::span amaxes(history.as<float>(), history.count());
   const float newest = amaxes[0];
-  if (numerics::magnitude_bits(newest) == 0) {
+  if (numerics::magnitude_bits(newest) == 0 || !numerics::is_finite(newest)) {
+    amaxes[0] = 0;
     return;
   }
   int largest = 0;  // signed, because baseline x86 vectorises that

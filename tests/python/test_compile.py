@@ -1,10 +1,12 @@
 import functools
+import gc
 
 import pytest
 import torch
 from layers import assert_same_records, every_recipe, run, train, two_layers
 from support import VARIANTS, assert_same
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import nybble.pytorch as te
@@ -118,3 +120,42 @@ def test_the_shape_function_knows_the_size_of_a_buffer(scheme, shape):
     _, buffer = _core.quantize_weight(table, torch.ones(shape), 0, None, None)
 
     assert len(buffer) == columnwise_nbytes(scheme, *shape, packed=False)
+
+
+@STATEFUL
+def test_the_context_may_be_inside_a_compiled_checkpoint(make_recipe):
+    chosen = make_recipe()
+
+    def build(model):
+        def region(x):
+            with te.autocast(recipe=chosen):
+                return model(x)
+
+        return compile_whole(lambda x: checkpoint(region, x, use_reentrant=False))
+
+    assert_trains_like_eager(chosen, build, outer=recipe.MXFP8BlockScaling())
+
+
+def test_a_graph_break_inside_the_context_keeps_it():
+    def build(model):
+        def forward(x):
+            with te.autocast(recipe=recipe.MXFP4BlockScaling()):
+                x = model[:2](x)
+                torch._dynamo.graph_break()
+                return model[2](x)
+
+        return torch.compile(forward, backend="aot_eager")
+
+    assert_trains_like_eager(recipe.MXFP4BlockScaling(), build, outer=recipe.MXFP8BlockScaling())
+
+
+def test_other_tracers_see_the_layer():
+    model, x, other = two_layers(), torch.randn(4, 64), torch.randn(4, 64)
+    with te.autocast(), torch.no_grad():
+        expected = model(other)
+        traced, exported = make_fx(model)(x), torch.export.export(model, (x,)).module()
+    del model
+    gc.collect()
+
+    assert_same(traced(other), expected)
+    assert_same(exported(other), expected)

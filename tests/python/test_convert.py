@@ -106,3 +106,16 @@ def test_pytorchs_encoder_does_not_bypass_its_layers_in_inference():
         plain = block(x)
         with te.autocast(recipe=recipe.MXFP4BlockScaling()):
             assert (block(x) - plain).abs().max() > 1e-3
+
+
+def test_parametrizations_come_and_go_and_the_class_makes_new_layers():
+    model = nn.Sequential(*(nn.utils.parametrizations.weight_norm(m) for m in (nn.Linear(32, 8), nn.Conv1d(4, 4, 1))))
+    layer, x = te.convert(model)[0], torch.randn(4, 32)
+    with te.autocast():
+        before = layer(x)
+        nn.utils.parametrize.remove_parametrizations(layer, "weight")
+
+        assert_same(layer(x), before)
+        assert type(layer)(32, 5)(x).shape == (4, 5)
+    assert not torch.equal(layer(x), before)
+    assert {name.split(".")[0] for name in te.unquantized(model)} == {"1"}

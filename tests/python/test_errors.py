@@ -19,6 +19,12 @@ def quantized(layer, x, **options):
         return layer(x, **options)
 
 
+def assigned(attribute, **params):
+    chosen = recipe.DelayedScaling()
+    setattr(chosen, attribute, recipe.QParams(**params))
+    return chosen.schemes()
+
+
 def second_derivative():
     x = X.clone().requires_grad_()
     torch.autograd.grad(quantized(te.Linear(32, 8), x).sum(), x, create_graph=True)
@@ -40,6 +46,11 @@ WRONG_TYPES = {
     "x is a NoneType": lambda: nybble.amax(None),
     "x has layout torch.sparse_coo": lambda: nybble.quantize(X.to_sparse(), "fp8"),
     "FakeTensor with no memory": fake_input,
+    "x is a nybble.tensor.QuantizedTensor": lambda: nybble.quantize(Q, "fp8"),
+    "params_dtype is torch.int8": lambda: te.Linear(3, 8, params_dtype=torch.int8),
+    "tp_group is a int": lambda: te.Linear(3, 8, tp_group=3),
+    "amax_reduction_group is a str": lambda: te.autocast(amax_reduction_group="x"),
+    "only a base class": recipe.Recipe,
     "scheme is a int": lambda: nybble.quantize(X, 4),
     "seed is a float": lambda: nybble.quantize(X, "fp8", seed=1.5),
     "codes is float32": lambda: nybble.decode(X, "e4m3"),
@@ -102,6 +113,11 @@ WRONG_VALUES = {
     "parameters_split": lambda: te.Linear(8, 8, parameters_split=("a", "b", "c")),
     "create_graph": second_derivative,
     "unknown narrow_cores 'all'": lambda: recipe.MXFP4BlockScaling(narrow_cores="all"),
+    "margin is 1099511627776": lambda: recipe.DelayedScaling(margin=2**40),
+    "a size in shape": lambda: QuantizedTensor.from_parts(Q.data, Q.scales, "nvfp4", (2**70, 32), 1.0),
+    "fp4_quant_fwd_inp": lambda: assigned("fp4_quant_fwd_inp", power_2_scale=True),
+    "no power_2_scale": lambda: assigned("fp8_quant_fwd_inp", power_2_scale=True),
+    "amax_epsilon is nan": lambda: assigned("fp8_quant_bwd_grad", amax_epsilon=float("nan")),
     "calibrating": lambda: te.autocast(calibrating=True),
     "fp8_format is E5M2": lambda: recipe.Float8CurrentScaling(fp8_format=recipe.Format.E5M2),
     "history length is 0": lambda: recipe.DelayedScaling(amax_history_len=0),

@@ -2,6 +2,7 @@ import copy
 import dataclasses
 import pickle
 
+import pytest
 from layers import every_recipe
 
 import nybble

@@ -1,5 +1,6 @@
 """PyTorch's own `checkpoint` must change nothing, though it runs layers again outside `te.autocast`."""
 
+import concurrent.futures
 import functools
 
 import pytest
@@ -36,6 +37,10 @@ def context_inside(wrap, model, x):
         return wrap(te.autocast(recipe=recipe.DelayedScaling(amax_history_len=2))(model), x)
 
 
+def two_precisions(wrap, model, x):
+    return wrap(lambda x: model(x) + te.autocast(enabled=False)(model)(x) + model(x / 2), x)
+
+
 def unwrapped(function, x):
     return function(x)
 
@@ -47,7 +52,9 @@ both_kinds = pytest.mark.parametrize(
 
 @every_recipe
 @both_kinds
-@pytest.mark.parametrize("arrange", [whole, layer_by_layer, one_layer_twice, nested, last_layer_exempt, context_inside])
+@pytest.mark.parametrize(
+    "arrange", [whole, layer_by_layer, one_layer_twice, nested, last_layer_exempt, context_inside, two_precisions]
+)
 def test_recompute_changes_nothing(make_recipe, wrap, arrange):
     histories = []
     for wrapper in (unwrapped, wrap):
@@ -86,3 +93,38 @@ def test_evaluation_through_a_checkpoint_records_no_amax(wrap):
         wrap(model, torch.randn(4, 64, requires_grad=True))
 
     assert not any("delayed" in key for key in model.state_dict())
+
+
+DELAYED = recipe.DelayedScaling(amax_history_len=4)
+
+
+def only_context_inside(wrap, model, x, _):
+    return wrap(te.autocast(recipe=DELAYED)(model), x)
+
+
+def in_eval_mode(wrap, model, x, _):
+    return te.autocast(recipe=DELAYED)(wrap)(model.eval(), x)
+
+
+def cached_weights(wrap, model, x, first):
+    return te.autocast(recipe=DELAYED)(wrap)(lambda x: model[2](model[0](x, first), first), x)
+
+
+def on_a_new_thread(wrap, model, x, _):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(te.autocast(recipe=DELAYED)(wrap), model, x).result()
+
+
+@both_kinds
+@pytest.mark.parametrize("forward", [only_context_inside, in_eval_mode, cached_weights, on_a_new_thread])
+def test_delayed_scales_move_as_without_a_checkpoint(wrap, forward):
+    histories = []
+    for wrapper in (unwrapped, wrap):
+        model, records = two_layers(), []
+        for micro in range(6):
+            x = (2.0**micro * torch.randn(8, 64)).requires_grad_()
+            forward(wrapper, model, x, micro % 3 == 0).square().sum().backward()
+            records.append(snapshot(model) | {"dx": x.grad})
+        histories.append(records)
+
+    assert_same_records(*histories)

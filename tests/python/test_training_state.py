@@ -205,14 +205,18 @@ def test_transformer_engines_pickled_state_is_not_read():
 def _train_on_rank(rank, store):
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     for reduce_amax, amax in ((True, 2), (False, rank + 1)):
-        layer = te.Linear(8, 8)
-        run(
-            layer,
-            torch.full((1, 8), rank + 1.0),
-            torch.full((1, 8), rank + 1.0),
-            recipe.DelayedScaling(reduce_amax=reduce_amax),
-        )
+        layer, x = te.Linear(8, 8, device="cpu"), torch.full((1, 8), rank + 1.0)
+        run(layer, x, x, recipe.DelayedScaling(reduce_amax=reduce_amax))
         assert layer.state_dict()["delayed_scaling.scale"][::2].tolist() == [448 / amax, 57344 / amax]
+
+    layers = {amax: te.Linear(8, 8, device="cpu") for amax in (1.0, 64.0)}
+    with te.autocast(recipe=recipe.DelayedScaling()):
+        for amax in sorted(layers, reverse=rank == 1):
+            layers[amax](torch.full((1, 8), amax))
+    assert [layer.state_dict()["delayed_scaling.scale"][0] for layer in layers.values()] == [448, 7]
+
+    with pytest.raises(ValueError, match="from 1 to 2 delayed layers"), te.autocast(recipe=recipe.DelayedScaling()):
+        torch.nn.Sequential(*list(layers.values())[rank:])(x)
     torch.distributed.destroy_process_group()
 
 
@@ -236,3 +240,43 @@ def test_a_model_learns(make_recipe):
         optimizer.step()
 
     assert losses[-1] < 0.4 * losses[0]
+
+
+@pytest.mark.parametrize("change", ["split", "parametrized", "replaced", "data"])
+def test_a_cached_weight_follows_whatever_it_is_made_from(change):
+    layer = te.Linear(32, 32, bias=False, parameters_split=("q", "k") if change == "split" else None)
+    if change == "parametrized":
+        torch.nn.utils.parametrize.register_parametrization(layer, "weight", torch.nn.Tanh())
+    x = torch.randn(4, 32)
+
+    with te.autocast(), torch.no_grad():
+        layer(x, is_first_microbatch=True)
+        if change == "replaced":
+            layer.weight = torch.nn.Parameter(torch.empty(32, 32).zero_())
+        elif change == "data":
+            layer.weight.data = torch.zeros(32, 32)
+        else:
+            torch._foreach_zero_(list(layer.parameters()))
+
+        assert (layer(x, is_first_microbatch=False) == 0).all()
+
+
+def test_one_overflow_does_not_freeze_a_scale():
+    layer, x, grad = te.Linear(16, 16), torch.randn(8, 16), torch.randn(8, 16) * 1e-7
+    exact = grad.T @ x
+    assert run(layer, x, grad / 0, recipe.DelayedScaling())[2].isnan().all()
+
+    run(layer, x, grad, recipe.DelayedScaling())
+
+    assert (run(layer, x, grad, recipe.DelayedScaling())[2] - exact).norm() < 0.15 * exact.norm()
+
+
+def test_created_scales_take_a_load_in_place():
+    chosen, trained, fresh = recipe.DelayedScaling(amax_history_len=4), two_layers(), two_layers()
+    train(trained, chosen, range(2))
+
+    te.create_scales(fresh, chosen)
+    for name, tensor in fresh.state_dict().items():  # as torch.distributed.checkpoint loads
+        tensor.copy_(trained.state_dict()[name])
+
+    assert_same_records(train(fresh, chosen, [2]), train(trained, chosen, [2]))

@@ -13,12 +13,13 @@ from nybble.pytorch.contexts import (
 )
 from nybble.pytorch.conversion import convert, unquantized
 from nybble.pytorch.linear import Linear
-from nybble.pytorch.module import plain_state_dict
+from nybble.pytorch.module import create_scales, plain_state_dict
 
 __all__ = [
     "Linear",
     "autocast",
     "convert",
+    "create_scales",
     "fp8_autocast",
     "get_default_recipe",
     "is_bf16_available",

@@ -1,5 +1,10 @@
 """All that nybble asks of autograd beyond its public interface."""
 
+from __future__ import annotations
+
+import inspect
+import weakref
+
 import torch
 
 backward_pass_id = torch._C._current_graph_task_id
@@ -12,13 +17,18 @@ _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _forward_mode_enabled = torch._C._is_fwd_grad_enabled
 
 
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+"""Above 0 under a tracer such as `make_fx`, which sees operators and nothing else."""
+
+
 def running_node_number() -> int:
     return int(torch._C._current_autograd_node()._sequence_nr())
 
 
-def has_saved_tensor_hooks() -> bool:
-    """True in a non-reentrant checkpoint, and in its recompute."""
-    return _saved_tensor_hooks(False) is not None
+def checkpoint_region() -> weakref.ref[object] | None:
+    """Stands for the innermost non-reentrant checkpoint or recompute, or other saved-tensor hooks, if there are any."""
+    hooks = _saved_tensor_hooks(False)
+    return None if hooks is None else weakref.ref(hooks[0] if inspect.isfunction(hooks[0]) else type(hooks[0]))
 
 
 def is_inside_function() -> bool:

@@ -33,8 +33,9 @@ def linear_forward(
     needs_weight_grad: bool,
     is_first_microbatch: bool | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    state = LayerState.of(handle)
-    call = state.begin(x.device, grad_enabled, training, plan_for(key))
+    plan = plan_for(key)
+    state = LayerState.of(handle, plan)
+    call = state.begin(x.device, grad_enabled, training, plan)
     assert call is not None
     y, saved_input, saved_weight = state.forward(
         call, x, weight, bias, DTYPE_NAMES[out_dtype], needs_input_grad, needs_weight_grad, is_first_microbatch
@@ -81,7 +82,9 @@ def _(x: Tensor, weight: Tensor, bias: Any, handle: Any, key: str, out_dtype: to
     schemes = plan_for(key).schemes
     tokens = x.shape[:-1].numel() if x.ndim == 1 else x.flatten(0, -2).shape[0]
     input_bytes = columnwise_nbytes(schemes["input"][1], tokens, x.shape[-1], x.is_cuda) if needs_weight_grad else 0
-    weight_bytes = columnwise_nbytes(schemes["weight"][1], *weight.shape, x.is_cuda) if needs_input_grad else 0
+    weight_bytes = (
+        columnwise_nbytes(schemes["weight"][1], weight.shape[0], x.shape[-1], x.is_cuda) if needs_input_grad else 0
+    )
     y = x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=out_dtype)
     return y, x.new_empty(input_bytes, dtype=torch.uint8), x.new_empty(weight_bytes, dtype=torch.uint8)
 
@@ -101,7 +104,8 @@ def linear_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     layout = (in_features, input_dtype, weight_dtype, bias_dtype, column_major)
     return _or_empty(
-        LayerState.of(handle).backward(plan_for(key), False, grad, saved_input, saved_weight, layout), grad
+        LayerState.of(handle, plan_for(key)).backward(plan_for(key), False, grad, saved_input, saved_weight, layout),
+        grad,
     )
 
 

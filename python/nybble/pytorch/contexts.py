@@ -10,7 +10,8 @@ import torch
 from nybble._arguments import check_type, refuse_unless
 from nybble.pytorch import _autograd_state as autograd
 from nybble.pytorch.delayed import update_scales
-from nybble.pytorch.scope import Scope, current_scope, traced_keys
+from nybble.pytorch.scope import Scope, current_scope
+from nybble.pytorch.tracing import enter_traced, exit_traced, only_inlined
 from nybble.recipe import Float8CurrentScaling, Recipe
 
 _DEFAULT_RECIPE = Float8CurrentScaling()
@@ -38,19 +39,23 @@ class autocast(contextlib.ContextDecorator):  # noqa: N801
             check_type("enabled", enabled, bool)
             refuse_unless("autocast", "calibrating", calibrating, False)
             check_type("recipe", recipe, Recipe)
+        if amax_reduction_group is not None:
+            check_type("amax_reduction_group", amax_reduction_group, torch.distributed.ProcessGroup)
         self.recipe = (_DEFAULT_RECIPE if recipe is None else recipe) if enabled else None
         self.group = amax_reduction_group
 
+    @only_inlined
     def __enter__(self) -> None:
         recipe = self.recipe
         if torch.compiler.is_dynamo_compiling():
-            traced_keys.append("" if recipe is None else recipe.key())
+            enter_traced("" if recipe is None else recipe.key())
         else:
             current_scope.set(Scope(None if recipe is None else recipe.plan(), self.group))
 
+    @only_inlined
     def __exit__(self, *exception: object) -> None:
         if torch.compiler.is_dynamo_compiling():
-            traced_keys.pop()
+            exit_traced()
             return
         scope = current_scope.get()
         assert scope is not None

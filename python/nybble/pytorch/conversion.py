@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from nybble._arguments import check_type
 from nybble.errors import ArgumentError
@@ -34,6 +35,10 @@ class Converted(QuantizingModule):
     stores_transpose: bool
     weight: torch.Tensor
     bias: torch.Tensor | None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._nybble_state = LayerState()
 
     def forward(self, input: torch.Tensor, is_first_microbatch: bool | None = None) -> torch.Tensor:
         weight = self.weight.t() if self.stores_transpose else self.weight
@@ -84,7 +89,11 @@ def _sensitive_layers(model: nn.Module) -> dict[nn.Module, str]:
         if hasattr(parent, "get_output_embeddings"):
             found[parent.get_output_embeddings()] = "the output head"  # type: ignore[operator]
         for name, child in parent.named_children():
-            if name in _HEAD_NAMES or id(child._parameters.get("weight")) in embeddings:
+            if (
+                name in _HEAD_NAMES
+                or (name == "output" and parent is model and embeddings)
+                or id(child._parameters.get("weight")) in embeddings
+            ):
                 found[child] = "the output head"
             elif name in _ROUTER_NAMES or (name == "gate" and hasattr(parent, "experts")):
                 found.update(dict.fromkeys(child.modules(), "a router"))
@@ -106,12 +115,13 @@ def _matching(argument: str, patterns: Patterns, model: nn.Module) -> set[nn.Mod
 def unquantized(model: nn.Module) -> dict[str, str]:
     """Every matrix among the parameters that `te.autocast` does not quantize, by name, with the reason."""
     sensitive = _sensitive_layers(model)
+    covered = {id(p) for module in model.modules() if isinstance(module, QuantizingModule) for p in module.parameters()}
     return {
         name: _obstacle(module) or sensitive.get(module, "not converted")
         for prefix, module in model.named_modules()
-        if not isinstance(module, QuantizingModule) and not isinstance(module, nn.utils.parametrize.ParametrizationList)
         for name, parameter in module.named_parameters(prefix, recurse=False)
-        if nn.parameter.is_lazy(parameter) or parameter.ndim >= 2
+        if (nn.parameter.is_lazy(parameter) or parameter.ndim >= 2)
+        and (id(parameter) not in covered or isinstance(module, nn.Embedding))
     }
 
 
@@ -132,7 +142,12 @@ def convert(model: ModuleT, *, include: Patterns = (), exclude: Patterns = ()) -
     for module in model.modules():
         if module not in skipped and not isinstance(module, QuantizingModule) and _obstacle(module) is None:
             original: type = type(module)
-            module.__class__ = _converted_class(original)
+            if parametrize.is_parametrized(module):  # its class must stay outermost, to be removed again
+                module.__class__ = type(
+                    original.__name__, (_converted_class(original.__bases__[0]),), dict(vars(original))
+                )
+            else:
+                module.__class__ = _converted_class(original)
             module._nybble_state = LayerState()  # type: ignore[assignment]
         if isinstance(module, nn.TransformerEncoderLayer):
             module.activation_relu_or_gelu = 0  # shuts its inference fast path, which would bypass the layers

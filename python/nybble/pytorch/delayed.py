@@ -28,6 +28,7 @@ class DelayedState:
         self.version = 0  # counts updates
         self.plan: Plan | None = None
         self.group: Any = None
+        self.order = 0
 
     @classmethod
     def fresh(cls, length: int, device: torch.device) -> DelayedState:
@@ -59,9 +60,9 @@ class DelayedState:
         self.version += 1
         return self
 
-    def adopt(self, plan: Plan, group: Any) -> None:
+    def adopt(self, plan: Plan, group: Any, order: int) -> None:
         """Follows `plan` from now on. A history of another length keeps its newest entries."""
-        self.plan, self.group = plan, group
+        self.plan, self.group, self.order = plan, group, order
         old = self.amax_history
         if old.shape[1] != plan.history_length:
             self.amax_history = new = old.new_zeros(len(old), plan.history_length)
@@ -91,9 +92,17 @@ def update_scales(states: Iterable[DelayedState], after_backward: bool) -> None:
 
 
 def _share_amaxes(states: list[DelayedState]) -> None:
+    states.sort(key=lambda state: state.order)  # ranks may have called them in different orders
     for group, device in dict.fromkeys((state.group, state.scale.device) for state in states):
         alike = (state for state in states if state.group is group and state.scale.device == device)
         newest = [state.amax_history.view(torch.int32)[:, 0] for state in alike]  # as integers, so that a NaN wins
+        if device.type == "cpu":  # Gloo would abort. On a GPU, asking would stall the stream.
+            counts = torch.tensor([len(newest), -len(newest)], device=device)
+            dist.all_reduce(counts, dist.ReduceOp.MAX, group)
+            if counts.sum() != 0:
+                raise ArgumentError(
+                    f"reduce_amax is True, but ranks ran from {-counts[1]} to {counts[0]} delayed layers"
+                )
         shared = torch.stack(newest)
         dist.all_reduce(shared, dist.ReduceOp.MAX, group)
         torch._foreach_copy_(newest, list(shared))

@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 
 from nybble.errors import ArgumentError, ArgumentTypeError, ShapeError
+from nybble.pytorch import _autograd_state as autograd
 from nybble.pytorch import compiled
-from nybble.pytorch.scope import traced_keys
 from nybble.pytorch.state import DTYPE_NAMES, Call, LayerState, gradient_layout
+from nybble.pytorch.tracing import innermost_traced_key
 
 Tensor = torch.Tensor
 
@@ -48,11 +49,6 @@ def _output_dtype(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype
     return dtype
 
 
-def _fusable(bias: Tensor | None, out_dtype: torch.dtype) -> Tensor | None:
-    """cuBLASLt adds a bias only in the output's type, to which `torch.autocast` would round it anyway."""
-    return bias.to(out_dtype) if bias is not None and bias.dtype != out_dtype and bias.is_cuda else bias
-
-
 def linear(
     state: LayerState, training: bool, x: Tensor, weight: Tensor, bias: Tensor | None, is_first_microbatch: bool | None
 ) -> Tensor:
@@ -60,12 +56,16 @@ def linear(
     if not isinstance(x, Tensor):
         raise ArgumentTypeError(f"linear: input is a {type(x).__name__}, expected a tensor")
     out_dtype = _output_dtype(x, weight, bias)
+    if x.ndim == 0 or x.shape[-1] != weight.shape[-1]:
+        raise ShapeError(
+            f"linear: input has shape {list(x.shape)}, expected [..., {weight.shape[-1]}] to match the weight"
+        )
     grad_enabled = torch.is_grad_enabled()
-    if torch.compiler.is_compiling():
-        key = traced_keys[-1] if traced_keys else state.plan_key
+    if torch.compiler.is_compiling() or autograd.dispatch_mode_count():
+        key = innermost_traced_key() if torch.compiler.is_dynamo_compiling() else None
+        key = state.plan_key if key is None else key
         if not key:
             return F.linear(x, weight, bias)
-        bias = _fusable(bias, out_dtype)
         needs = grad_enabled and x.requires_grad, grad_enabled and weight.requires_grad
         y, _, _ = compiled.linear_forward(
             x, weight, bias, state.handle, key, out_dtype, grad_enabled, training, *needs, is_first_microbatch
@@ -74,10 +74,7 @@ def linear(
 
     call = state.begin(x.device, grad_enabled, training)
     if call is None:
-        if x.ndim == 0 or x.shape[-1] != weight.shape[-1]:
-            raise ShapeError(f"linear: input has shape {list(x.shape)}, expected [..., {weight.shape[-1]}]")
         return F.linear(x, weight, bias)
-    bias = _fusable(bias, out_dtype)
     name = DTYPE_NAMES.get(out_dtype)  # C++ refuses any other type, and says whose it is
     if grad_enabled:
         return QuantizedLinear.apply(x, weight, bias, (state, call, name, is_first_microbatch))  # type: ignore[no-any-return]

@@ -36,6 +36,8 @@ def _split_sizes(split: Sequence[str] | Mapping[str, int] | None, rows: int) -> 
     if split is None:
         return {"": rows}
     check_type("parameters_split", split, (tuple, list, dict))
+    for name in split:
+        check_type("a name in parameters_split", name, str)
     sizes = split if isinstance(split, Mapping) else {name: rows // len(split) for name in split}
     parts = {f"{name.rstrip('_')}_": size for name, size in sizes.items()}
     if sum(parts.values()) != rows or min(parts.values(), default=0) <= 0:
@@ -93,6 +95,12 @@ class Linear(QuantizingModule):
             raise ArgumentTypeError(f"Linear: unknown argument {min(unknown)!r}")
         if parallel_mode not in (None, "column", "row"):
             raise ArgumentError(f"Linear: parallel_mode is {parallel_mode!r}, expected None, 'column' or 'row'")
+        if params_dtype is not None and not getattr(params_dtype, "is_floating_point", False):
+            raise ArgumentTypeError(f"Linear: params_dtype is {params_dtype}, expected a floating-point type")
+        if init_method is not None and not callable(init_method):
+            raise ArgumentTypeError(f"Linear: init_method is a {type(init_method).__name__}, expected a function")
+        if tp_group is not None:
+            check_type("tp_group", tp_group, torch.distributed.ProcessGroup)
         # On one rank, parallel_mode and sequence_parallel split nothing.
         refuse_unless("Linear", "tp_size", tp_size, 1)
         refuse_unless("Linear", "the size of tp_group", 1 if tp_group is None else tp_group.size(), 1)
@@ -131,6 +139,8 @@ class Linear(QuantizingModule):
             for name in self.weight_names:
                 self._initialise(getattr(self, name))
             for name in self.bias_names:
+                if getattr(self, name).is_meta:  # the empty stand-in of `bias=False`
+                    setattr(self, name, torch.empty_like(getattr(self, name), device=_default_device()))
                 getattr(self, name).zero_()
         self._nybble_state = LayerState()
 
@@ -154,7 +164,7 @@ class Linear(QuantizingModule):
         if fp8_output or fp8_grad:
             refuse_unless("Linear", "fp8_output" if fp8_output else "fp8_grad", True, False)
         bias = self._joined(self.bias_names)
-        added = bias if self.use_bias and not self.return_bias else None
+        added = bias if bias.numel() and not self.return_bias else None
         y = linear(self._nybble_state, self.training, inp, self._joined(self.weight_names), added, is_first_microbatch)
         return (y, bias.to(y.dtype)) if self.return_bias else y
 

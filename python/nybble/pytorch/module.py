@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
+from nybble._arguments import check_type
 from nybble.errors import NybbleError
 from nybble.pytorch.delayed import DelayedState
 from nybble.pytorch.state import LayerState
+from nybble.recipe import Recipe
 
 _SCALING_KEYS = ("delayed_scaling.scale", "delayed_scaling.amax_history")
 
@@ -50,6 +52,18 @@ class QuantizingModule(torch.nn.Module):
         elif any(prefix + name in state_dict for name in self._parameters):
             state.delayed = None
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def create_scales(model: torch.nn.Module, recipe: Recipe) -> None:
+    """Gives each layer the `state_dict` keys that it gains by training under `recipe`, with their initial values.
+
+    Loaders that fill in a model's own `state_dict`, such as `torch.distributed.checkpoint`, need this first.
+    """
+    check_type("model", model, torch.nn.Module)
+    check_type("recipe", recipe, Recipe)
+    for module in model.modules():
+        if isinstance(module, QuantizingModule) and recipe.delayed():
+            module._nybble_state.create_scales(recipe.plan(), next(module.parameters()).device)
 
 
 def plain_state_dict(model: torch.nn.Module) -> dict[str, Any]:

@@ -39,6 +39,3 @@ class Scope:
 
 
 current_scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("nybble_scope", default=None)
-
-traced_keys: list[str] = []
-"""The plans of contexts that `torch.compile` is tracing through, "" for a disabled one. Always empty at run time."""

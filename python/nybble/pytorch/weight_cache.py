@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -41,7 +42,9 @@ class WeightCache:
         scale: torch.Tensor | None,
         history: torch.Tensor | None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        stamp = (plan, weight.device, 0 if weight.is_inference() else weight._version, _optimizer_steps().count)
+        # A weight computed for each call, as by a parametrization, has new memory each time and is never reused.
+        memory = weakref.ref(weight.untyped_storage())
+        stamp = (plan, memory, 0 if weight.is_inference() else weight._version, _optimizer_steps().count)
         owes_amax = history is not None and not self.recorded_amax  # an evaluation filled the cache
         if refresh or owes_amax or self.kept is None or self.kept[0] != stamp:
             self.recorded_amax = history is not None

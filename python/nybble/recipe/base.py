@@ -10,13 +10,13 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from nybble._arguments import check_type, refuse_unless
 from nybble._plan import Plan, plan_for
-from nybble.errors import ArgumentError
+from nybble.errors import ArgumentError, ArgumentTypeError
 from nybble.schemes import Scheme
 
 RecipeT = TypeVar("RecipeT", bound="Recipe")
 Changes = dict[str, Any]
 
-_MEANINGLESS = ("_resolved", "params_dtype", "device")
+_MEANINGLESS = ("params_dtype", "device")
 
 
 class FormatLimits(NamedTuple):
@@ -60,8 +60,15 @@ class OperandParams:
         return self if recipe is None else recipe.default_params(self.role)
 
 
+class _PlanCache:
+    """A recipe's last plan and the attributes that it was made from, kept out of `vars`."""
+
+    __slots__ = ("_resolved",)
+    _resolved: tuple[dict[str, Any], Plan]
+
+
 @dataclasses.dataclass(eq=False, kw_only=True)
-class Recipe:
+class Recipe(_PlanCache):
     """Says which scheme each operand of a linear layer's three products takes.
 
     Attributes:
@@ -82,6 +89,8 @@ class Recipe:
     """The C++ recipe that this one changes."""
 
     def __post_init__(self) -> None:
+        if not hasattr(self, "base"):
+            raise ArgumentTypeError("Recipe is only a base class: use one of its subclasses")
         torch = sys.modules.get("torch")
         if torch is None or not torch.compiler.is_dynamo_compiling():  # the compiled graph validates it later
             plan_for(self.key())
@@ -106,17 +115,16 @@ class Recipe:
 
     def plan(self) -> Plan:
         """The table for today's field values. It is rebuilt only after one has changed."""
-        attributes = vars(self)
-        resolved = attributes.get("_resolved")
-        if resolved is None or resolved.attributes != attributes:
-            resolved = attributes["_resolved"] = _Resolved(plan_for(self.key()))
-            resolved.attributes = dict(attributes)
-        return resolved.plan
+        resolved = getattr(self, "_resolved", None)
+        if resolved is None or resolved[0] != vars(self):
+            resolved = self._resolved = dict(vars(self)), plan_for(self.key())
+        return resolved[1]
 
     def key(self) -> str:
         """The argument of `plan_for`. `torch.compile` traces this, and so watches every field that it reads."""
         name = type(self).__name__
         refuse_unless(name, "interval", self.interval, 1)
+        check_type("override_linear_precision", self.override_linear_precision or (), (tuple, list))
         refuse_unless(name, "override_linear_precision", any(self.override_linear_precision or ()), False)
         for field, supported in (("fp8_dpa", False), ("fp8_mha", False), ("backward_override", None)):
             refuse_unless(name, field, getattr(self, field), supported)
@@ -131,24 +139,27 @@ class Recipe:
             "gradient": self.changes("gradient", self.params("gradient")),
         }
 
-    fp8_quant_fwd_inp = OperandParams("input")
-    fp8_quant_fwd_weight = OperandParams("weight")
-    fp8_quant_bwd_grad = OperandParams("gradient")
+    fp8_quant_fwd_inp = fp4_quant_fwd_inp = OperandParams("input")
+    fp8_quant_fwd_weight = fp4_quant_fwd_weight = OperandParams("weight")
+    fp8_quant_bwd_grad = fp4_quant_bwd_grad = OperandParams("gradient")
 
     def default_params(self, role: str) -> QParams:
         return QParams()
 
     def params(self, role: str) -> QParams:
-        by_role = {
-            "input": self.fp8_quant_fwd_inp,
-            "weight": self.fp8_quant_fwd_weight,
-            "gradient": self.fp8_quant_bwd_grad,
-        }
-        return by_role[role]  # type: ignore[no-any-return]
+        """Of the attribute with this recipe's width. The one with the other width must not have been assigned."""
+        suffix = {"input": "quant_fwd_inp", "weight": "quant_fwd_weight", "gradient": "quant_bwd_grad"}[role]
+        own, other = ("fp4", "fp8") if "fp4" in self.base else ("fp8", "fp4")
+        refuse_unless(
+            type(self).__name__, f"{other}_{suffix}", getattr(self, f"{other}_{suffix}"), self.default_params(role)
+        )
+        return getattr(self, f"{own}_{suffix}")  # type: ignore[no-any-return]
 
     def changes(self, role: str, params: QParams) -> tuple[Changes, Changes]:
         """What differs from `base`, in the row-wise and the column-wise scheme of `role`."""
         check_type(f"the QParams of the {role}", params, QParams)
+        if not 0 <= params.amax_epsilon < 3e38:
+            raise ArgumentError(f"amax_epsilon is {params.amax_epsilon}, expected 0 or a positive float32")
         shared = {
             "amax_floor": float(params.amax_epsilon),
             "rounding": "stochastic" if params.stochastic_rounding else "nearest",
@@ -195,11 +206,3 @@ class Recipe:
 
     def custom(self) -> bool:
         return False
-
-
-class _Resolved:
-    """A plan, and the recipe's attributes when it was made."""
-
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.attributes: dict[str, Any] = {}

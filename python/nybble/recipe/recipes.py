@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from nybble._arguments import check_type, refuse_unless
+from nybble._arguments import check_integer, check_type, refuse_unless
 from nybble.errors import ArgumentError
-from nybble.recipe.base import Changes, Format, MMParams, OperandParams, QParams, Recipe
+from nybble.recipe.base import Changes, Format, MMParams, QParams, Recipe
 
 _FP8_FORMATS = (Format.E4M3, Format.HYBRID)
 _SCOPES = {"none": (), "weights": ("weight",), "activations": ("input",), "all": ("input", "weight")}
@@ -53,8 +53,8 @@ class DelayedScaling(Recipe):
     def settings(self) -> dict[str, Any]:
         refuse_unless("DelayedScaling", "scaling_factor_compute_algo", self.scaling_factor_compute_algo, None)
         check_type("amax_compute_algo", self.amax_compute_algo, str)
-        check_type("amax_history_len", self.amax_history_len, int)
-        check_type("margin", self.margin, int)
+        check_integer("amax_history_len", self.amax_history_len)
+        check_integer("margin", self.margin)
         delayed = (self.amax_history_len, self.amax_compute_algo, self.margin)
         return {**super().settings(), "delayed": delayed, "reduce_amax": bool(self.reduce_amax)}
 
@@ -159,25 +159,7 @@ class MXFP8BlockScaling(Recipe):
 
 
 @dataclasses.dataclass(eq=False)
-class _FP4Recipe(Recipe):
-    fp4_quant_fwd_inp = OperandParams("input")
-    fp4_quant_fwd_weight = OperandParams("weight")
-    fp4_quant_bwd_grad = OperandParams("gradient")
-
-    def params(self, role: str) -> QParams:
-        refuse_unless(
-            type(self).__name__, f"the fp8_quant_* of the {role}", super().params(role), self.default_params(role)
-        )
-        by_role = {
-            "input": self.fp4_quant_fwd_inp,
-            "weight": self.fp4_quant_fwd_weight,
-            "gradient": self.fp4_quant_bwd_grad,
-        }
-        return by_role[role]  # type: ignore[no-any-return]
-
-
-@dataclasses.dataclass(eq=False)
-class MXFP4BlockScaling(_FP4Recipe):
+class MXFP4BlockScaling(Recipe):
     """FP4 with a power-of-two scale for each run of 32. The fastest recipe on a CPU.
 
     Attributes:
@@ -202,7 +184,7 @@ class MXFP4BlockScaling(_FP4Recipe):
 
 
 @dataclasses.dataclass(eq=False)
-class NVFP4BlockScaling(_FP4Recipe):
+class NVFP4BlockScaling(Recipe):
     """FP4 with an E4M3 scale for each run of 16, under one float32 scale a tensor.
 
     The weight has 16x16 tiles, gradients round stochastically, and both operands of the weight gradient go through

@@ -10,7 +10,11 @@ NYBBLE_DEVICE void update_delayed(const typename decltype(kConfig)::Arguments& a
   const DelayedEntry entry = arguments.entries[block_index()];
   const int length = arguments.length;
   const u32 newest = entry.history[0];
-  if ((newest & ~numerics::kSignBit) == 0) {
+  if ((newest & ~numerics::kSignBit) == 0 || !numerics::is_finite(numerics::from_bits(newest))) {
+    barrier();
+    if (thread_index() == 0) {
+      entry.history[0] = 0;
+    }
     return;
   }
   u32 largest = newest & ~numerics::kSignBit;

@@ -1,5 +1,6 @@
 #include "cuda/cublaslt.h"
 
+#include <atomic>
 #include <map>
 
 #include "jit/shared_library.h"
@@ -167,7 +168,9 @@ class LtKernel {
     return found > 0 && choice_.status == 0;
   }
 
-  void run(const Context& ctx, const LtPointers& pointers) {
+  [[nodiscard]] bool was_refused() const { return refused_; }
+
+  bool run(const Context& ctx, const LtPointers& pointers) {
     constexpr Index kWorkspaceAlignment = 256;
     const auto bytes = static_cast<Index>(choice_.workspace_bytes);
     const Tensor workspace = bytes != 0 ? ctx.empty({bytes + kWorkspaceAlignment}, DType::kUInt8) : Tensor{};
@@ -177,9 +180,15 @@ class LtKernel {
 
     const std::scoped_lock lock(mutex_);  // the descriptor holds this call's pointers
     set_pointers(pointers);
-    NYBBLE_LT(cublasLtMatmul, handle_, descriptor_.get(), alpha, pointers.w, w_.get(), pointers.a, a_.get(),
-              alpha + kBetaOffset, pointers.out, out_.get(), pointers.out, out_.get(), choice_.algorithm, aligned,
-              bytes, ctx.stream);
+    const int status = lt().cublasLtMatmul(handle_, descriptor_.get(), alpha, pointers.w, w_.get(), pointers.a,
+                                           a_.get(), alpha + kBetaOffset, pointers.out, out_.get(), pointers.out,
+                                           out_.get(), choice_.algorithm, aligned, bytes, ctx.stream);
+    if (status == CUBLAS_STATUS_NOT_SUPPORTED) {
+      refused_ = true;
+      return false;
+    }
+    check(status, "cublasLtMatmul");
+    return true;
   }
 
  private:
@@ -207,6 +216,7 @@ class LtKernel {
   Owned out_;
   Heuristic choice_{};
   std::mutex mutex_;
+  std::atomic<bool> refused_ = false;
 };
 
 std::shared_ptr<LtKernel> find_lt_kernel(const Queue& queue, const LtProblem& problem) {
@@ -221,7 +231,7 @@ std::shared_ptr<LtKernel> find_lt_kernel(const Queue& queue, const LtProblem& pr
   const std::scoped_lock lock(mutex);
   OfDevice& device = (*devices)[queue.context().device.index];
   if (const auto found = device.kernels.find(problem); found != device.kernels.end()) {
-    return found->second;
+    return found->second && !found->second->was_refused() ? found->second : nullptr;
   }
   if (device.handle == nullptr) {
     NYBBLE_LT(cublasLtCreate, &device.handle);
@@ -234,8 +244,8 @@ std::shared_ptr<LtKernel> find_lt_kernel(const Queue& queue, const LtProblem& pr
   return device.kernels[problem] = usable ? std::move(kernel) : nullptr;
 }
 
-void run_lt_kernel(const Queue& queue, LtKernel& kernel, const LtPointers& pointers) {
-  kernel.run(queue.context(), pointers);
+bool run_lt_kernel(const Queue& queue, LtKernel& kernel, const LtPointers& pointers) {
+  return kernel.run(queue.context(), pointers);
 }
 
 std::size_t cublaslt_version() { return lt().version; }

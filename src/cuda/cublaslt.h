@@ -66,7 +66,8 @@ class LtKernel;
 
 /// The kernel that cuBLASLt's heuristic picks, or null if it has none. The answer is cached.
 std::shared_ptr<LtKernel> find_lt_kernel(const Queue& queue, const LtProblem& problem);
-void run_lt_kernel(const Queue& queue, LtKernel& kernel, const LtPointers& pointers);
+/// Returns false if cuBLASLt refuses the kernel after all. It is then not offered again.
+bool run_lt_kernel(const Queue& queue, LtKernel& kernel, const LtPointers& pointers);
 
 /// Both throw DeviceError if cuBLASLt is missing.
 std::size_t cublaslt_version();

@@ -92,6 +92,7 @@ class Product {
     LtProblem problem{a.side, w.side, a.depth};
     if (route != Route::kBlockFp8) {
       problem.a.lines = a_.lines;  // only that route's scales depend on the padded count
+      problem.w.lines = std::min(problem.w.lines, round_up(w_.lines, 8));
     }
     const bool fits =
         problem.a.lines == out_.rows && problem.w.lines == out_.cols && out_.cols % 8 == 0 && is_aligned(out_.data);
@@ -113,13 +114,14 @@ class Product {
     const Tensor alpha = problem.alpha_on_device ? epilogue.alpha(queue_) : Tensor{};
     const Tensor sums =
         direct ? Tensor{} : queue_.context().empty({problem.a.lines, problem.out_leading}, DType::kFloat32);
-    run_lt_kernel(queue_, *kernel,
-                  {a.values, a.scales, w.values, w.scales, options_.bias ? options_.bias->data : nullptr,
-                   alpha.as<float>(), direct ? out_.data : sums.data});
-    if (!direct) {
+    const bool ran =
+        run_lt_kernel(queue_, *kernel,
+                      {a.values, a.scales, w.values, w.scales, options_.bias ? options_.bias->data : nullptr,
+                       alpha.as<float>(), direct ? out_.data : sums.data});
+    if (ran && !direct) {
       epilogue.apply(queue_, matrix_of(sums), out_);
     }
-    return true;
+    return ran;
   }
 
   void run_scaled() const {

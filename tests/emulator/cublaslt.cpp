@@ -199,6 +199,9 @@ EXPORT int cublasLtMatmul(void* handle, void* descriptor, const float* alpha, co
       !is_aligned(workspace, 256) || workspace_bytes < kWorkspaceBytes) {
     return kInvalidValue;
   }
+  if (a.is_narrow() && counter("refuse narrow late") != 0) {
+    return kNotSupported;
+  }
   std::fill_n(static_cast<u8*>(workspace), workspace_bytes, 0xFF);
   note_stream(stream);
   ++counter(a.is_narrow() ? "narrow products" : "wide products");

@@ -59,6 +59,11 @@ def values_of(x):
     return x.dequantize() if isinstance(x, nybble.QuantizedTensor) else x
 
 
+def whole_runs(depth, *kinds):
+    """Two transformed operands sum over a ragged run's padding too, which `dequantize` drops."""
+    return depth // 16 * 16 if all(getattr(kind, "hadamard", False) for kind in kinds) else depth
+
+
 @contextlib.contextmanager
 def threads(count):
     before = torch.get_num_threads()

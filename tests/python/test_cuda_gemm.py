@@ -7,7 +7,7 @@ import pytest
 import torch
 from gpus import counter, emulated_gpus, every_gpu, one_gpu
 from layers import decoded_operands, every_recipe, run, without_noise
-from support import VARIANTS, assert_product, values_of
+from support import VARIANTS, assert_product, values_of, whole_runs
 
 import nybble
 import nybble.pytorch as te
@@ -48,7 +48,13 @@ def check_product(gpu, a, w, bias=None, out_dtype=torch.float32, **options):
 @every_gpu
 @every_recipe
 @pytest.mark.parametrize(
-    "shape", [ALIGNED, pytest.param(RAGGED, marks=thorough), pytest.param((1, 40, 7), marks=thorough)]
+    "shape",
+    [
+        ALIGNED,
+        pytest.param(RAGGED, marks=thorough),
+        pytest.param((1, 40, 7), marks=thorough),
+        pytest.param((24, 72, 40), marks=thorough),
+    ],
 )
 def test_a_layer_matches_the_reference(gpu, make_recipe, shape):
     check_layer(gpu, without_noise(make_recipe), shape)
@@ -115,6 +121,7 @@ def test_operands_in_the_plain_layout(gpu, kinds):
         return x.T.contiguous().T.to(kind) if across else x.to(kind)
 
     for (m, k, n), across in ((ALIGNED, False), (RAGGED, False), (RAGGED, True)):
+        k = whole_runs(k, *(VARIANTS.get(kind) for kind in kinds))
         check_product(gpu, operand(kinds[0], m, k, across), operand(kinds[1], n, k, False))
 
 
@@ -168,6 +175,8 @@ def test_a_nan_reaches_every_product(gpu, chosen):
     }.items(),
 )
 def test_each_chip_takes_the_narrowest_exact_route(name, routes):
+    if nybble.cuda.libraries()[2].version in ("12.6", "12.8"):
+        pytest.skip("these are the routes of cuBLAS 12.9 and later")
     chosen = OPTIONS.get(name) or recipe.RECIPES[name]()
 
     assert [nybble.cuda.routes(chosen, chip) for chip in (80, 89, 90, 100, 120)] == [(route,) * 3 for route in routes]
@@ -185,12 +194,13 @@ def test_cublaslt_takes_the_route_that_is_announced(gpu, make_recipe):
 
 
 @emulated_gpus
-def test_a_refusal_by_cublaslt_falls_back_to_an_exact_route(gpu):
-    counter("refuse narrow").value = 1
+@pytest.mark.parametrize(("refusal", "tokens"), [("refuse narrow", 48), ("refuse narrow late", 112)])
+def test_a_refusal_by_cublaslt_falls_back_to_an_exact_route(gpu, refusal, tokens):
+    counter(refusal).value = 1
     try:
-        check_layer(gpu, recipe.Float8CurrentScaling(), (48, 96, 80))  # a shape that no other test has cached
+        check_layer(gpu, recipe.Float8CurrentScaling(), (tokens, 96, 80))  # shapes that no other test has cached
     finally:
-        counter("refuse narrow").value = 0
+        counter(refusal).value = 0
 
 
 @one_gpu

@@ -14,6 +14,8 @@ import nybble
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TEXT = "".join(f"Line {number} of a naïve text.\n" for number in range(500))
 
+pytestmark = pytest.mark.cpu_only
+
 
 @pytest.fixture
 def demo(monkeypatch):

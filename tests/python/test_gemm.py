@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DTYPES, VARIANTS, assert_product, assert_same, threads, values_of
+from support import DTYPES, VARIANTS, assert_product, assert_same, threads, values_of, whole_runs
 
 import nybble
 
@@ -35,7 +35,7 @@ def check(a, w, bias=None, out_dtype=torch.float32):
     out_dtype=st.sampled_from(DTYPES),
 )
 def test_any_pair_of_operands_matches_float64(target, kinds, shape, across, bias_dtype, out_dtype):
-    m, n, k = shape
+    m, n, k = *shape[:2], whole_runs(shape[2], *kinds)
     bias = None if bias_dtype is None else torch.randn(n, 2, dtype=bias_dtype)[:, 0]
 
     check(operand(kinds[0], m, k, across=across[0]), operand(kinds[1], n, k, across=across[1]), bias, out_dtype)

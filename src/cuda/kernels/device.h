@@ -6,10 +6,11 @@
 
 #if defined(__CUDACC__)
 #define NYBBLE_DEVICE __device__ __forceinline__
-#define NYBBLE_DEFINE_KERNEL(name, ...)                                                   \
-  extern "C" __global__ void __launch_bounds__(nybble::cuda::kThreads)                    \
-      nybble_##name(const __grid_constant__ decltype(__VA_ARGS__)::Arguments arguments) { \
-    nybble::cuda::name<__VA_ARGS__>(arguments);                                           \
+#define NYBBLE_DEFINE_KERNEL(name, ...)                                                              \
+  extern "C" __global__ void __launch_bounds__(nybble::cuda::kThreads,                               \
+                                               nybble::cuda::kResidentBlocks<decltype(__VA_ARGS__)>) \
+      nybble_##name(const __grid_constant__ decltype(__VA_ARGS__)::Arguments arguments) {            \
+    nybble::cuda::name<__VA_ARGS__>(arguments);                                                      \
   }
 #elif defined(__HIP__)
 #define NYBBLE_DEVICE __attribute__((device, always_inline)) inline
@@ -27,6 +28,13 @@
 #endif
 
 namespace nybble::cuda {
+
+/// Blocks that must fit a multiprocessor at once. A quantizer's block loads and then computes, so it takes several to
+/// keep memory busy.
+template <class Config>
+inline constexpr int kResidentBlocks = 1;
+template <>
+inline constexpr int kResidentBlocks<QuantizeConfig> = 4;
 
 /// The widest load and store. Its address must be a multiple of 16.
 struct alignas(16) Chunk {

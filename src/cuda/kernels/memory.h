@@ -25,7 +25,10 @@ NYBBLE_DEVICE u32 load_bits(const void* address) {
 
 template <int kDType>
 NYBBLE_DEVICE float widen(u32 bits) {
-  return kDType == kFloat16 ? from_float16(bits) : numerics::from_bits(kDType == kFloat32 ? bits : bits << 16);
+  if constexpr (kDType == kFloat16) {  // the instruction may drop the sign of a NaN, which the CPU keeps
+    return numerics::from_bits(numerics::to_bits(from_float16(bits)) | (bits << 16 & numerics::kSignBit));
+  }
+  return numerics::from_bits(kDType == kFloat32 ? bits : bits << 16);
 }
 
 template <int kDType>

@@ -38,7 +38,17 @@ class TileQuantizer {
         first_line_(kByColumns ? tile.col : tile.row),
         first_depth_(kByColumns ? tile.row : tile.col),
         small_(reinterpret_cast<u32*>(shared_memory())),
-        bytes_{tile.storage.bytes + kTile * kTile * element_bytes(kDType)} {}
+        bytes_{tile.storage.bytes + kTile * kTile * element_bytes(kDType)} {
+    // Read once: the compiler cannot know that the stores of codes leave these alone.
+    if constexpr (kConfig.measuring == 0 && kGlobal) {
+      tensor_global_ = numerics::stored_global(two_levels(), numerics::from_bits(*out_.global_amax), kGlobalForm);
+    }
+    if constexpr (kDelayed) {
+      tile_scale_ = {*all_.delayed_multiplier, numerics::to_bits(1 / *all_.delayed_multiplier)};
+    } else if constexpr (kConfig.measuring == 0 && kWide && kAcross != 0) {
+      tile_scale_ = apply_rule(*wide_amax(0), 0);
+    }
+  }
 
   NYBBLE_DEVICE void measure() const {
     constexpr bool kBlocksPerLine = kWide && kAcross == 0;
@@ -122,11 +132,10 @@ class TileQuantizer {
   }
 
   [[nodiscard]] NYBBLE_DEVICE float global_of(int line) const {
-    if constexpr (kGlobal) {
-      const float amax = numerics::from_bits(out_.global_amax[kGlobalPerLine ? real_line(line) : 0]);
-      return numerics::stored_global(two_levels(), amax, kGlobalForm);
+    if constexpr (kGlobalPerLine) {
+      return numerics::stored_global(two_levels(), numerics::from_bits(out_.global_amax[real_line(line)]), kGlobalForm);
     }
-    return 1;
+    return tensor_global_;
   }
 
   [[nodiscard]] NYBBLE_DEVICE numerics::BlockScale apply_rule(u32 amax_bits, int line) const {
@@ -205,8 +214,8 @@ class TileQuantizer {
   }
 
   [[nodiscard]] NYBBLE_DEVICE numerics::BlockScale scale_of(int line, int run, const Run& values, u32 amax) const {
-    if constexpr (kDelayed) {
-      return {*all_.delayed_multiplier, numerics::to_bits(1 / *all_.delayed_multiplier)};
+    if constexpr (kWide && kAcross != 0) {
+      return tile_scale_;
     } else if constexpr (kWide) {
       return apply_rule(*wide_amax(line), line);
     } else if constexpr (kSquares) {
@@ -299,6 +308,8 @@ class TileQuantizer {
   const Tile<kDType>& tile_;
   i64 first_line_;
   i64 first_depth_;
+  float tensor_global_ = 1;
+  numerics::BlockScale tile_scale_{};  // if one serves the whole tile
   u32* small_;
   Swizzled<1> bytes_;  // random bytes, codes on their way to being transposed, or errors
 };

@@ -11,7 +11,7 @@ CPP_FILES = $(shell find $(SOURCE_DIRS) -name '*.h' -o -name '*.cpp')
 # clang-tidy brings no omp.h, so it looks last among the compiler's own headers.
 TIDY = $(BIN)/clang-tidy -p $(BUILD) --quiet --extra-arg=-idirafter$(shell $(CXX) -print-file-name=include)
 
-.PHONY: demo test test-cpp test-python lint format bench build build-developer clean
+.PHONY: demo test test-cpp test-python test-cuda gpu-report lint format bench build build-developer clean
 .NOTPARALLEL:
 
 ## Trains a small GPT in bfloat16 and in several recipes. Pass options as ARGS="--text FILE".
@@ -25,6 +25,14 @@ test-cpp: build-developer
 
 test-python: build-developer
 	$(BIN)/pytest -q
+
+## On this machine's GPUs or, with none, on emulated ones. `test` runs a quick share of it.
+test-cuda: build-developer
+	tools/test_cuda.sh $(BIN)/python
+
+## For a GPU machine with no network: uses the Python on PATH as it is, and writes out/gpu/report.md.
+gpu-report:
+	$(PYTHON) tools/gpu_report.py
 
 lint: build-developer
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)

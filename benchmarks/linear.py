@@ -41,7 +41,8 @@ def contenders(shape: tuple[int, int, int], train_input: bool = True) -> dict[st
     m, k, n = shape
     x, grad = torch.randn(m, k).bfloat16().requires_grad_(train_input), torch.randn(m, n).bfloat16()
     return {BASELINE: step(torch.nn.Linear(k, n, dtype=torch.bfloat16), x, grad, None)} | {
-        name: step(te.Linear(k, n, params_dtype=torch.bfloat16), x, grad, kind()) for name, kind in RECIPES.items()
+        name: step(te.Linear(k, n, params_dtype=torch.bfloat16, device="cpu"), x, grad, kind())
+        for name, kind in RECIPES.items()
     }
 
 

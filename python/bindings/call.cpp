@@ -11,7 +11,7 @@ nb::handle torch_dtype(DType dtype) {
   static std::array<nb::handle, 4> dtypes;  // guarded by the interpreter's lock, which an import may release
   nb::handle& found = dtypes.at(static_cast<std::size_t>(dtype));
   if (!found.is_valid()) {
-    found = nb::object(nb::module_::import_("torch").attr(std::string(name_of(dtype)).c_str())).release();
+    found = nb::object(nb::module_::import_("torch").attr(nb::cast(name_of(dtype)))).release();
   }
   return found;
 }

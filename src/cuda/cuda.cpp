@@ -34,8 +34,8 @@ void StreamAllocator::do_deallocate(void* data, std::size_t /*bytes*/, std::size
     const Context ctx = context();
     const Queue queue(ctx);
     NYBBLE_CU(cuMemFreeAsync, data, stream_);
-  } catch (
-      const DeviceError&) {  // NOLINT(bugprone-empty-catch): a destructor is calling, and the next launch reports it
+  } catch (const DeviceError&) {  // NOLINT(bugprone-empty-catch)
+    // A destructor is calling, and the next launch reports the failure.
   }
 }
 

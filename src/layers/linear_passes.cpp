@@ -64,9 +64,9 @@ void update_rows(const Context& ctx, const Recipe& recipe, std::span<const Layer
     if (!recipe.delayed || !scales.history) {
       throw ValueError("update: needs a recipe with delayed scaling and scales with a history");
     }
+    const TensorView& history = *scales.history;
     for (int role = first; role <= last; ++role) {
-      updates.push_back(
-          {(*scales.history)[role], scales.multipliers[role], schemes_of(recipe, Role(role)).rowwise.format});
+      updates.push_back({history[role], scales.multipliers[role], schemes_of(recipe, Role(role)).rowwise.format});
     }
   }
   update_delayed_scales(ctx, updates, recipe.delayed.value_or(DelayedScaling{}));

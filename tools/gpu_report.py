@@ -7,6 +7,7 @@ which is rewritten after each step, and logs.txt.
 
 import importlib.util
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -78,6 +79,8 @@ def run(step: Step, seconds: float) -> tuple[str, str]:
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGKILL)
         return "stopped at its time limit", process.communicate()[0]
+    if re.search(r"^\d+ skipped", output, re.MULTILINE):
+        return "not run: every test was skipped", output
     return "passed" if process.returncode == 0 else f"failed with status {process.returncode}", output
 
 

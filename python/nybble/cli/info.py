@@ -63,6 +63,7 @@ def info(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = 
         return
     table = Table(show_header=False, box=None)
     table.add_column(style="bold")
+    table.add_column(overflow="fold")
     cuda = found.pop("cuda")
     found |= {lib["name"]: f"{lib['version']} {lib['detail']}".strip() for lib in cuda["libraries"]}
     found["GPUs"] = [f"{gpu['name']} (sm_{gpu['capability']})" for gpu in cuda["gpus"]] or "none"

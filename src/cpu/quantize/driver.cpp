@@ -65,6 +65,12 @@ class Tiling {
   Index count_;
 };
 
+/// A contiguous matrix as one long row, for work that does not care where rows end. Short rows would waste lanes.
+Matrix flattened(const Matrix& x) {
+  return x.col_stride == 1 && x.row_stride == x.cols ? Matrix{x.data, x.dtype, 1, x.rows * x.cols, x.rows * x.cols, 1}
+                                                     : x;
+}
+
 void add_needs(TileNeeds& needs, const QuantizedTensor& q) {
   const Block block = q.scheme.block;
   const bool by_rows = q.axis == Axis::kRow;
@@ -147,7 +153,7 @@ class Quantization {
     // A plain amax of the tensor reads fastest in long rows, whatever shape the blocks have.
     const bool plain = std::ranges::none_of(requests, [](const WideAmax& r) { return r.per_line || r.hadamard; });
     MeasureTile* kernel = measure_tile_kernel();
-    Tiling(matrix(part), plain ? TileNeeds{} : needs_).run(ctx_, [&](const TileJob& job) {
+    (plain ? Tiling(flattened(matrix(part)), {}) : Tiling(matrix(part), needs_)).run(ctx_, [&](const TileJob& job) {
       kernel(job, std::span(requests).first(count));
     });
   }
@@ -177,10 +183,15 @@ class Quantization {
         target.delayed_amax = options_.delayed->amax ? options_.delayed->amax->as<float>() : nullptr;
       }
     }
+    Matrix x = matrix(part);
+    if (QuantizedMatrix& q = targets[0].q;
+        outputs_.size() == 1 && q.scheme.block == Block::tensor() && q.scheme.is_symmetric() && !q.is_packed()) {
+      x = flattened(x);
+      q.rows = x.rows;
+      q.cols = q.row_bytes = x.cols;
+    }
     QuantizeTile* kernel = quantize_tile_kernel();
-    Tiling(matrix(part), needs_).run(ctx_, [&](const TileJob& job) {
-      kernel(job, std::span(targets).first(outputs_.size()));
-    });
+    Tiling(x, needs_).run(ctx_, [&](const TileJob& job) { kernel(job, std::span(targets).first(outputs_.size())); });
   }
 
   const Context& ctx_;
@@ -200,7 +211,7 @@ void amax(const Context& ctx, const TensorView& x, const TensorView& out) {
   *request.out = 0;
   if (x.count() != 0) {
     MeasureTile* kernel = measure_tile_kernel();
-    Tiling(matrix_of(x), {}).run(ctx, [&](const TileJob& job) { kernel(job, {&request, 1}); });
+    Tiling(flattened(matrix_of(x)), {}).run(ctx, [&](const TileJob& job) { kernel(job, {&request, 1}); });
   }
 }
 

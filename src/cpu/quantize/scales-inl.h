@@ -109,6 +109,10 @@ template <class T>
 void block_errors(const Tile<T>& tile, const QuantizedMatrix& q, Grid grid, const float* multipliers, const u32* stored,
                   const float* globals, float* row_totals, float* out) {
   constexpr Index kSide = 16;
+  if (q.row_shift == 0 && tile.stride == tile.width) {  // the runs of all rows lie end to end
+    add_run_errors<kSide>(tile.data, 1, kSide, grid.count(), q.scheme, multipliers, stored, globals, out);
+    return;
+  }
   for (Index band = 0; band < grid.rows; ++band) {
     const Index first = band * grid.cols;
     const Index top = band << q.row_shift;

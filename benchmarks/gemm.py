@@ -9,6 +9,7 @@ from timing import label, race, report
 import nybble
 
 SHAPES = [(1024, 1024, 1024), (2048, 768, 3072), (1031, 2050, 1543), (3072, 4096, 1024), (4096, 4096, 4096)]
+THIN_SHAPES = [(1, 4096, 4096), (16, 4096, 4096), (4096, 4096, 64)]
 SCHEMES = ["fp8", "fp8_row", "fp8_block", "mxfp8", "nvfp4", "mxfp4"]
 
 
@@ -38,12 +39,13 @@ def measure(shape: tuple[int, int, int]) -> dict[str, str]:
 
 
 def main() -> None:
-    results = [measure(shape) for shape in SHAPES]
-    report(
-        "GEMM, M x K x N: speed over PyTorch's bfloat16 (GFLOP/s)",
-        ["", *map(label, SHAPES)],
-        [[name, *(result[name] for result in results)] for name in results[0]],
-    )
+    for shapes in (SHAPES, THIN_SHAPES):
+        results = [measure(shape) for shape in shapes]
+        report(
+            "GEMM, M x K x N: speed over PyTorch's bfloat16 (GFLOP/s)",
+            ["", *map(label, shapes)],
+            [[name, *(result[name] for result in results)] for name in results[0]],
+        )
 
 
 if __name__ == "__main__":

@@ -27,7 +27,10 @@ def rotating(inputs: list[torch.Tensor], work: Callable[[torch.Tensor], object])
 def torchao_peers() -> dict[str, Callable[[torch.Tensor], object]]:
     from torchao.prototype.mx_formats.mx_tensor import to_mx
 
-    return {"torchao mxfp8": lambda x: to_mx(x.flatten()[: x.numel() // 32 * 32].view(-1, 32), torch.float8_e4m3fn, 32)}
+    def mxfp8(x: torch.Tensor) -> object:
+        return to_mx(x.flatten()[: x.numel() // 32 * 32].view(-1, 32), torch.float8_e4m3fn, 32)
+
+    return {"torchao mxfp8": mxfp8, "torchao mxfp8, compiled": torch.compile(mxfp8, dynamic=False)}
 
 
 def measure(shape: tuple[int, int]) -> dict[str, str]:

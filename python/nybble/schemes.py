@@ -13,7 +13,7 @@ from nybble.errors import ArgumentError, ArgumentTypeError
 FORMATS: tuple[str, ...] = tuple(_core.format_names())
 SCHEMES: tuple[str, ...] = tuple(_core.scheme_names())
 
-_WHOLE_BLOCKS = {"tensor": (0, 0), "row": (1, 0)}
+WHOLE_BLOCKS = {"tensor": (0, 0), "row": (1, 0)}
 _FIELD_TYPES: dict[str, type | tuple[type, ...]] = {
     "block": (str, tuple),
     "scale_max": (int, float),
@@ -57,7 +57,7 @@ class Scheme:
         fields = dict(vars(self))
         for name, value in fields.items():
             check_type(name, value, _FIELD_TYPES.get(name, str))
-        block = _WHOLE_BLOCKS.get(self.block.lower()) if isinstance(self.block, str) else self.block
+        block = WHOLE_BLOCKS.get(self.block.lower()) if isinstance(self.block, str) else self.block
         if block is None or len(block) != 2 or not all(isinstance(size, int) and 0 <= size < 2**31 for size in block):
             raise ArgumentError(f"block is {self.block!r}, expected 'tensor', 'row', (1, N) or (N, N)")
         native = _core.Scheme(**fields | {"block": block})
@@ -81,7 +81,7 @@ class Scheme:
 
 def _fields_of(native: _core.Scheme) -> dict[str, Any]:
     fields = native.fields()
-    names = {block: name for name, block in _WHOLE_BLOCKS.items()}
+    names = {block: name for name, block in WHOLE_BLOCKS.items()}
     return fields | {"block": names.get(fields["block"], fields["block"])}
 
 

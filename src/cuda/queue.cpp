@@ -48,10 +48,11 @@ std::string source_of(const std::string& name, const char* type, std::span<const
 }  // namespace
 
 int capability_of(int device) {
+  const int handle = handle_of(device);
   int major = 0;
   int minor = 0;
-  NYBBLE_CU(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle_of(device));
-  NYBBLE_CU(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle_of(device));
+  NYBBLE_CU(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle);
+  NYBBLE_CU(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle);
   return 10 * major + minor;
 }
 

@@ -6,7 +6,7 @@ import torch
 
 from nybble._plan import plan_for
 from nybble.pytorch.state import DTYPE_NAMES, LayerState, gradient_layout
-from nybble.schemes import Scheme
+from nybble.schemes import WHOLE_BLOCKS, Scheme
 
 Tensor = torch.Tensor
 
@@ -55,7 +55,7 @@ def _round_up(size: Any, step: int) -> Any:
 
 def columnwise_nbytes(scheme: Scheme, depth: Any, lines: Any, packed: bool) -> Any:
     """The size of `QuantizedTensor::buffer()` for a [depth, lines] matrix, in arithmetic that takes symbolic sizes."""
-    across, along = {"tensor": (0, 0), "row": (1, 0)}[scheme.block] if isinstance(scheme.block, str) else scheme.block
+    across, along = WHOLE_BLOCKS[scheme.block] if isinstance(scheme.block, str) else scheme.block
     per_byte = 2 if scheme.format == "e2m1" else 1
     scale_bytes = 4 if scheme.scale_format == "float32" else 1
     depth = _round_up(depth, 16) if scheme.hadamard else depth
@@ -103,10 +103,8 @@ def linear_backward(
     column_major: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     layout = (in_features, input_dtype, weight_dtype, bias_dtype, column_major)
-    return _or_empty(
-        LayerState.of(handle, plan_for(key)).backward(plan_for(key), False, grad, saved_input, saved_weight, layout),
-        grad,
-    )
+    plan = plan_for(key)
+    return _or_empty(LayerState.of(handle, plan).backward(plan, False, grad, saved_input, saved_weight, layout), grad)
 
 
 @linear_backward.register_fake

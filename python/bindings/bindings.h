@@ -5,14 +5,15 @@
 
 namespace nybble::python {
 
-void bind_scheme(nb::module_& module);
-void bind_codec(nb::module_& module);
-void bind_quantize(nb::module_& module);
-void bind_gemm(nb::module_& module);
-void bind_recipe(nb::module_& module);
-void bind_linear(nb::module_& module);
-void bind_cpu(nb::module_& module);
-void bind_cuda(nb::module_& module);
+/// Each file defines one of these, so that the module need not list them.
+struct Bindings {
+  using Bind = void(nb::module_& module);
+  explicit Bindings(Bind* bind) noexcept : bind(bind), next(std::exchange(first, this)) {}
+
+  inline static const Bindings* first = nullptr;
+  Bind* bind;
+  const Bindings* next;
+};
 
 /// A seed from Python: an integer, or eight uint8 on the device.
 class Seed {

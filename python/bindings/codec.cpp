@@ -4,7 +4,9 @@
 
 namespace nybble::python {
 
-void bind_codec(nb::module_& module) {
+namespace {
+
+void bind(nb::module_& module) {
   using namespace nb::literals;
   module.def(
       "encode",
@@ -25,4 +27,7 @@ void bind_codec(nb::module_& module) {
       "codes"_a.none(), "format"_a);
 }
 
+const Bindings kBindings(bind);
+
+}  // namespace
 }  // namespace nybble::python

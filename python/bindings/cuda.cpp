@@ -7,7 +7,9 @@
 
 namespace nybble::python {
 
-void bind_cuda(nb::module_& module) {
+namespace {
+
+void bind(nb::module_& module) {
   using namespace nb::literals;
   module.def("set_cuda_library_folders", cuda::set_library_folders);
   module.def("cuda_libraries", [] {
@@ -34,4 +36,7 @@ void bind_cuda(nb::module_& module) {
   module.def("emulate_gpu", Array::emulate_gpu, "device"_a.none(), "stream"_a = 0);
 }
 
+const Bindings kBindings(bind);
+
+}  // namespace
 }  // namespace nybble::python

@@ -25,9 +25,7 @@ class OperandArray {
   std::optional<QuantizedArray> quantized_;
 };
 
-}  // namespace
-
-void bind_gemm(nb::module_& module) {
+void bind(nb::module_& module) {
   using namespace nb::literals;
   module.def(
       "linear",
@@ -45,4 +43,7 @@ void bind_gemm(nb::module_& module) {
       "narrow_cores"_a);
 }
 
+const Bindings kBindings(bind);
+
+}  // namespace
 }  // namespace nybble::python

@@ -107,9 +107,7 @@ void update_layers(const Recipe& recipe, const std::vector<std::pair<nb::handle,
   Call(first).run([&](const Context& ctx) { update_scales(ctx, recipe, scales, after_backward); });
 }
 
-}  // namespace
-
-void bind_linear(nb::module_& module) {
+void bind(nb::module_& module) {
   module.def("linear_forward", forward, "recipe"_a, "input"_a.none(), "weight"_a.none(), "bias"_a.none(),
              "out_dtype"_a.none(), "needs_input_grad"_a, "needs_weight_grad"_a, "seed"_a, "multipliers"_a.none(),
              "history"_a.none(), "cached_weight"_a.none());
@@ -121,4 +119,7 @@ void bind_linear(nb::module_& module) {
   module.def("update_scales", update_layers);
 }
 
+const Bindings kBindings(bind);
+
+}  // namespace
 }  // namespace nybble::python

@@ -25,12 +25,7 @@ NB_MODULE(_core, module) {
     }
   });
 
-  bind_scheme(module);
-  bind_codec(module);
-  bind_quantize(module);
-  bind_gemm(module);
-  bind_recipe(module);
-  bind_linear(module);
-  bind_cpu(module);
-  bind_cuda(module);
+  for (const Bindings* file = Bindings::first; file != nullptr; file = file->next) {
+    file->bind(module);
+  }
 }

@@ -57,7 +57,9 @@ QuantizedArray::QuantizedArray(const char* op, nb::handle object)
                                         parse_attribute<Axis>(object, "axis"), parse_attribute<DType>(object, "dtype"));
 }
 
-void bind_quantize(nb::module_& module) {
+namespace {
+
+void bind(nb::module_& module) {
   module.def(
       "amax",
       [](nb::handle object) {
@@ -115,4 +117,7 @@ void bind_quantize(nb::module_& module) {
   });
 }
 
+const Bindings kBindings(bind);
+
+}  // namespace
 }  // namespace nybble::python

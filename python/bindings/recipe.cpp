@@ -24,9 +24,7 @@ void construct(Recipe* self, const Schemes& s, const std::optional<DelayedSettin
   new (self) Recipe(recipe);
 }
 
-}  // namespace
-
-void bind_recipe(nb::module_& module) {
+void bind(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<Recipe>(module, "Recipe")
       .def("__init__", construct, "schemes"_a, "delayed"_a.none(), "narrow_cores"_a = "auto");
@@ -37,4 +35,7 @@ void bind_recipe(nb::module_& module) {
   });
 }
 
+const Bindings kBindings(bind);
+
+}  // namespace
 }  // namespace nybble::python

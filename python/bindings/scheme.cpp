@@ -43,9 +43,7 @@ nb::dict fields(const Scheme& scheme) {
   return result;
 }
 
-}  // namespace
-
-void bind_scheme(nb::module_& module) {
+void bind(nb::module_& module) {
   nb::class_<Scheme>(module, "Scheme")
       .def("__init__", construct, "format"_a, "block"_a, "scale_format"_a, "rule"_a, "global_scope"_a, "scale_max"_a,
            "amax_floor"_a, "rounding"_a, "hadamard"_a, "four_over_six"_a)
@@ -56,4 +54,7 @@ void bind_scheme(nb::module_& module) {
   module.def("format_names", [] { return std::vector(names<Format>().begin(), names<Format>().end()); });
 }
 
+const Bindings kBindings(bind);
+
+}  // namespace
 }  // namespace nybble::python

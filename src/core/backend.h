@@ -3,8 +3,8 @@
 #pragma once
 
 #include <span>
-#include <type_traits>
 
+#include "core/dispatch.h"
 #include "nybble/codec.h"
 #include "nybble/delayed_scaling.h"
 #include "nybble/gemm.h"
@@ -12,63 +12,31 @@
 
 namespace nybble {
 
-struct Backend {
-  Layout gemm_layout;
+/// Between contiguous tensors, one of which is on the host. Returns once the host's can be reused or read.
+NYBBLE_BACKEND_FUNCTION(void, transfer, const TensorView& from, const TensorView& to);
+/// The one call that takes any strides.
+NYBBLE_BACKEND_FUNCTION(void, copy, const TensorView& x, const TensorView& out);
 
-  /// Between contiguous tensors, one of which is on the host. Returns once the host's can be reused or read.
-  void (*transfer)(const Context& ctx, const TensorView& from, const TensorView& to);
-  /// The one call that takes any strides.
-  void (*copy)(const Context& ctx, const TensorView& x, const TensorView& out);
+/// Each returns false if it met a value that the format cannot hold.
+NYBBLE_BACKEND_FUNCTION(bool, encode, const TensorView& x, Format format, const EncodeOptions& options,
+                        const TensorView& out);
+NYBBLE_BACKEND_FUNCTION(bool, decode, const TensorView& codes, Format format, const TensorView& out);
 
-  /// Each returns false if it met a value that the format cannot hold.
-  bool (*encode)(const Context& ctx, const TensorView& x, Format format, const EncodeOptions& options,
-                 const TensorView& out);
-  bool (*decode)(const Context& ctx, const TensorView& codes, Format format, const TensorView& out);
+NYBBLE_BACKEND_FUNCTION(void, amax, const TensorView& x, const TensorView& out);
+/// Fills one or two tensors from `x`.
+NYBBLE_BACKEND_FUNCTION(void, quantize, const TensorView& x, std::span<const QuantizedTensor* const> outputs,
+                        const QuantizeOptions& options);
+NYBBLE_BACKEND_FUNCTION(void, dequantize, const QuantizedTensor& q, const TensorView& out);
+/// Fills `out.data` alone.
+NYBBLE_BACKEND_FUNCTION(void, transpose_codes, const QuantizedTensor& q, const QuantizedTensor& out);
+NYBBLE_BACKEND_FUNCTION(void, global_multiplier, const GlobalScale& global, float range, const TensorView& out);
+NYBBLE_BACKEND_FUNCTION(void, update_delayed_scales, std::span<const DelayedUpdate> updates,
+                        const DelayedScaling& settings);
 
-  void (*amax)(const Context& ctx, const TensorView& x, const TensorView& out);
-  /// Fills one or two tensors from `x`.
-  void (*quantize)(const Context& ctx, const TensorView& x, std::span<const QuantizedTensor* const> outputs,
-                   const QuantizeOptions& options);
-  void (*dequantize)(const Context& ctx, const QuantizedTensor& q, const TensorView& out);
-  /// Fills `out.data` alone.
-  void (*transpose_codes)(const Context& ctx, const QuantizedTensor& q, const QuantizedTensor& out);
-  void (*global_multiplier)(const Context& ctx, const GlobalScale& global, float range, const TensorView& out);
-  void (*update_delayed_scales)(const Context& ctx, std::span<const DelayedUpdate> updates,
-                                const DelayedScaling& settings);
-
-  /// Both operands have had a Hadamard transform along the summed dimension, or neither has had one at all.
-  void (*gemm)(const Context& ctx, const Operand& a, const Operand& w, const GemmOptions& options,
-               const TensorView& out);
-  void (*sum_rows)(const Context& ctx, const TensorView& x, const TensorView& out);
-};
-
-/// Declares a function for each entry, in the namespace of a back end, and `kBackend`, the table of them.
-#define NYBBLE_DECLARE_BACKEND(layout)                                                   \
-  std::remove_pointer_t<decltype(Backend::transfer)> transfer;                           \
-  std::remove_pointer_t<decltype(Backend::copy)> copy;                                   \
-  std::remove_pointer_t<decltype(Backend::encode)> encode;                               \
-  std::remove_pointer_t<decltype(Backend::decode)> decode;                               \
-  std::remove_pointer_t<decltype(Backend::amax)> amax;                                   \
-  std::remove_pointer_t<decltype(Backend::quantize)> quantize;                           \
-  std::remove_pointer_t<decltype(Backend::dequantize)> dequantize;                       \
-  std::remove_pointer_t<decltype(Backend::transpose_codes)> transpose_codes;             \
-  std::remove_pointer_t<decltype(Backend::global_multiplier)> global_multiplier;         \
-  std::remove_pointer_t<decltype(Backend::update_delayed_scales)> update_delayed_scales; \
-  std::remove_pointer_t<decltype(Backend::gemm)> gemm;                                   \
-  std::remove_pointer_t<decltype(Backend::sum_rows)> sum_rows;                           \
-  inline constexpr Backend kBackend = {layout,                                           \
-                                       transfer,                                         \
-                                       copy,                                             \
-                                       encode,                                           \
-                                       decode,                                           \
-                                       amax,                                             \
-                                       quantize,                                         \
-                                       dequantize,                                       \
-                                       transpose_codes,                                  \
-                                       global_multiplier,                                \
-                                       update_delayed_scales,                            \
-                                       gemm,                                             \
-                                       sum_rows}
+/// Both operands have had a Hadamard transform along the summed dimension, or neither has had one at all.
+NYBBLE_BACKEND_FUNCTION(void, gemm, const Operand& a, const Operand& w, const GemmOptions& options,
+                        const TensorView& out);
+NYBBLE_BACKEND_FUNCTION(void, sum_rows, const TensorView& x, const TensorView& out);
 
 /// What delayed scaling aims an amax at.
 inline float delayed_target(Format format, const DelayedScaling& settings) {

@@ -1,7 +1,7 @@
 // Casts without a scale. The loops call the scalar definitions, and the compiler vectorises them.
 #include <atomic>
 
-#include "cpu/backend.h"
+#include "core/backend.h"
 #include "cpu/pieces.h"
 #include "cpu/targets.h"
 

@@ -1,7 +1,7 @@
 // The strided copy, for the few layouts that no kernel reads in place.
 #include <cstring>
 
-#include "cpu/backend.h"
+#include "core/backend.h"
 #include "cpu/parallel.h"
 
 namespace nybble::cpu {

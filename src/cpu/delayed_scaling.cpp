@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "cpu/backend.h"
+#include "core/backend.h"
 #include "cpu/parallel.h"
 
 namespace nybble::cpu {

@@ -1,5 +1,5 @@
 // Codes and scales back to values.
-#include "cpu/backend.h"
+#include "core/backend.h"
 #include "cpu/pieces.h"
 #include "cpu/targets.h"
 #include "nybble/numerics/hadamard.h"

@@ -1,5 +1,5 @@
 // Column sums. Rows are added in fixed bands and the bands in order, so threads change no bit.
-#include "cpu/backend.h"
+#include "core/backend.h"
 #include "cpu/parallel.h"
 #include "cpu/targets.h"
 

@@ -1,5 +1,5 @@
 // Transposes the codes of a quantized tensor.
-#include "cpu/backend.h"
+#include "core/backend.h"
 #include "cpu/pieces.h"
 #include "cpu/targets.h"
 

@@ -1,6 +1,6 @@
 #include "cuda/convert.h"
 
-#include "cuda/backend.h"
+#include "core/backend.h"
 
 namespace nybble::cuda {
 namespace {

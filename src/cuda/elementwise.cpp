@@ -1,5 +1,5 @@
 // The operations that are off a training step's path: bare casts, copies and transposition.
-#include "cuda/backend.h"
+#include "core/backend.h"
 #include "cuda/driver.h"
 #include "cuda/queue.h"
 #include "cuda/views.h"

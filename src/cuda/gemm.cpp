@@ -1,5 +1,5 @@
 // A product: choose a route, stage both operands for it, run it, and finish what it could not fuse.
-#include "cuda/backend.h"
+#include "core/backend.h"
 #include "cuda/operand.h"
 
 namespace nybble::cuda {

@@ -1,5 +1,5 @@
 // Plans the quantizer's one or two launches for each matrix.
-#include "cuda/backend.h"
+#include "core/backend.h"
 #include "cuda/queue.h"
 #include "cuda/views.h"
 

@@ -1,4 +1,4 @@
-#include "cuda/backend.h"
+#include "core/backend.h"
 #include "cuda/queue.h"
 #include "cuda/views.h"
 

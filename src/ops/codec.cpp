@@ -13,9 +13,8 @@ Tensor encode(const Context& ctx, const TensorView& x, Format format, const Enco
   if (options.exponent_rounding != ExponentRounding::kUp && format != Format::kE8M0) {
     throw ValueError("encode: rounding applies to e8m0 only, not to ", name_of(format));
   }
-  const Backend& backend = backend_for(ctx);
   Tensor out = ctx.empty(x.shape, DType::kUInt8);
-  if (!backend.encode(ctx, with_mergeable_rows(ctx, x), format, options, out)) {
+  if (!backend::encode(ctx, with_mergeable_rows(ctx, x), format, options, out)) {
     throw ValueError("encode: x holds an Inf or a NaN, and ", name_of(format), " has neither");
   }
   return out;
@@ -26,9 +25,9 @@ Tensor decode(const Context& ctx, const TensorView& codes, Format format) {
   if (codes.dtype != DType::kUInt8) {
     throw TypeError("decode: codes is ", codes.dtype, ", expected uint8");
   }
-  const Backend& backend = backend_for(ctx);
   Tensor out = ctx.empty(codes.shape, DType::kFloat32);
-  if (!backend.decode(ctx, codes.is_contiguous() ? Tensor{codes, nullptr} : contiguous_copy(ctx, codes), format, out)) {
+  if (!backend::decode(ctx, codes.is_contiguous() ? Tensor{codes, nullptr} : contiguous_copy(ctx, codes), format,
+                       out)) {
     throw ValueError("decode: codes holds a value above ", (1 << numerics::spec(format).bits()) - 1,
                      ", the last code of ", name_of(format));
   }

@@ -1,17 +1,8 @@
 #include "ops/common.h"
 
 #include "core/matrix.h"
-#include "cpu/backend.h"
-#include "cuda/backend.h"
 
 namespace nybble {
-
-const Backend& backend_for(const Context& ctx) {
-  if (ctx.threads < 0) {
-    throw ValueError("context: threads is ", ctx.threads, ", expected 0 or more");
-  }
-  return ctx.device.type == Device::Type::kCpu ? cpu::kBackend : cuda::kBackend;
-}
 
 void check_device(const char* op, const char* name, Device device, const Context& ctx) {
   if (device != ctx.device) {
@@ -50,7 +41,7 @@ void check_state(const char* op, const char* name, const TensorView& x, std::int
 
 Tensor contiguous_copy(const Context& ctx, const TensorView& x) {
   Tensor out = ctx.empty(x.shape, x.dtype);
-  backend_for(ctx).copy(ctx, x, out);
+  backend::copy(ctx, x, out);
   return out;
 }
 

@@ -5,9 +5,6 @@
 
 namespace nybble {
 
-/// Throws ValueError if the context's thread count is negative.
-const Backend& backend_for(const Context& ctx);
-
 void check_device(const char* op, const char* name, Device device, const Context& ctx);
 void check_floating(const char* op, const char* name, DType dtype);
 

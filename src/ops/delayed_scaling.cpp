@@ -25,7 +25,7 @@ void update_delayed_scales(const Context& ctx, std::span<const DelayedUpdate> up
     check_state("update_delayed_scale", "history", update.history, settings.history_length, ctx);
     check_state("update_delayed_scale", "multiplier", update.multiplier, 1, ctx);
   }
-  backend_for(ctx).update_delayed_scales(ctx, updates, settings);
+  backend::update_delayed_scales(ctx, updates, settings);
 }
 
 }  // namespace nybble

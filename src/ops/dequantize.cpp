@@ -6,9 +6,8 @@ namespace nybble {
 Tensor dequantize(const Context& ctx, const QuantizedTensor& q, DType dtype) {
   check_quantized("dequantize", "q", q, ctx);
   check_floating("dequantize", "dtype", dtype);
-  const Backend& backend = backend_for(ctx);
   Tensor out = ctx.empty(q.shape, dtype);
-  backend.dequantize(ctx, q, out);
+  backend::dequantize(ctx, q, out);
   return out;
 }
 
@@ -17,9 +16,8 @@ std::optional<Tensor> global_multiplier(const Context& ctx, const QuantizedTenso
     return std::nullopt;
   }
   check_device("global_multiplier", "q", q.device(), ctx);
-  const Backend& backend = backend_for(ctx);
   Tensor out = ctx.empty(q.global->values.shape, DType::kFloat32);
-  backend.global_multiplier(ctx, *q.global, q.scheme.two_level_rule().range(), out);
+  backend::global_multiplier(ctx, *q.global, q.scheme.two_level_rule().range(), out);
   return out;
 }
 

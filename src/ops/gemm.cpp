@@ -63,7 +63,6 @@ Shape Operand::shape() const {
 }
 
 Tensor linear(const Context& ctx, const Operand& a, const Operand& w, const GemmOptions& options) {
-  const Backend& backend = backend_for(ctx);
   check_operand("a", a, ctx);
   check_operand("w", w, ctx);
   if (options.bias) {
@@ -79,7 +78,7 @@ Tensor linear(const Context& ctx, const Operand& a, const Operand& w, const Gemm
   const bool cancel = is_rotated_along_sum(a) && is_rotated_along_sum(w);
   Tensor a_storage;
   Tensor w_storage;
-  backend.gemm(ctx, prepared(ctx, a, cancel, a_storage), prepared(ctx, w, cancel, w_storage), options, out);
+  backend::gemm(ctx, prepared(ctx, a, cancel, a_storage), prepared(ctx, w, cancel, w_storage), options, out);
   return out;
 }
 
@@ -89,9 +88,8 @@ Tensor sum_rows(const Context& ctx, const TensorView& x, DType out_dtype) {
   if (x.shape.rank() < 1) {
     throw ShapeError("sum_rows: x has shape ", x.shape, ", expected at least 1 dimension");
   }
-  const Backend& backend = backend_for(ctx);
   Tensor out = ctx.empty({x.shape[-1]}, out_dtype);
-  backend.sum_rows(ctx, with_mergeable_rows(ctx, x), out);
+  backend::sum_rows(ctx, with_mergeable_rows(ctx, x), out);
   return out;
 }
 

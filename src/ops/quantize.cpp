@@ -52,21 +52,21 @@ QuantizedTensor prepare(const Context& ctx, const TensorView& x, const Scheme& s
 
 }  // namespace
 
-Layout gemm_layout(const Context& ctx) { return backend_for(ctx).gemm_layout; }
+Layout gemm_layout(const Context& ctx) {
+  return ctx.device.type == Device::Type::kCpu ? Layout::kPlain : Layout::kPacked;
+}
 
 Tensor amax(const Context& ctx, const TensorView& x) {
   check_values("amax", "x", x, ctx);
-  const Backend& backend = backend_for(ctx);
   Tensor out = ctx.empty({}, DType::kFloat32);
-  backend.amax(ctx, with_mergeable_rows(ctx, x), out);
+  backend::amax(ctx, with_mergeable_rows(ctx, x), out);
   return out;
 }
 
 QuantizedTensor quantize(const Context& ctx, const TensorView& x, const Scheme& scheme, Axis axis,
                          const QuantizeOptions& options) {
-  const Backend& backend = backend_for(ctx);
   QuantizedTensor q = prepare(ctx, x, scheme, axis, options);
-  backend.quantize(ctx, with_mergeable_rows(ctx, x), std::array{&std::as_const(q)}, options);
+  backend::quantize(ctx, with_mergeable_rows(ctx, x), std::array{&std::as_const(q)}, options);
   return q;
 }
 
@@ -79,11 +79,10 @@ QuantizedPair quantize_both(const Context& ctx, const TensorView& x, const Schem
     pair.columnwise.axis = Axis::kColumn;
     return pair;
   }
-  const Backend& backend = backend_for(ctx);
   QuantizedPair pair{prepare(ctx, x, rowwise, Axis::kRow, options),
                      prepare(ctx, x, columnwise, Axis::kColumn, options)};
   const std::array<const QuantizedTensor*, 2> outputs{&pair.rowwise, &pair.columnwise};
-  backend.quantize(ctx, with_mergeable_rows(ctx, x), outputs, options);
+  backend::quantize(ctx, with_mergeable_rows(ctx, x), outputs, options);
   return pair;
 }
 

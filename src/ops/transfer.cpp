@@ -8,7 +8,7 @@ namespace {
 Tensor move(const char* op, const Context& ctx, const Context& from, const Context& to, const TensorView& x) {
   check_device(op, "x", x.device, from);
   Tensor out = to.empty(x.shape, x.dtype);
-  backend_for(ctx).transfer(ctx, x.is_contiguous() ? Tensor{x, nullptr} : contiguous_copy(from, x), out);
+  backend::transfer(ctx, x.is_contiguous() ? Tensor{x, nullptr} : contiguous_copy(from, x), out);
   return out;
 }
 

@@ -9,13 +9,12 @@ QuantizedTensor transpose(const Context& ctx, const QuantizedTensor& q) {
   if (q.shape.rank() < 2) {
     throw ShapeError("transpose: q has shape ", q.shape, ", expected at least 2 dimensions");
   }
-  const Backend& backend = backend_for(ctx);
   QuantizedTensor out = q;
   std::swap(out.shape[-1], out.shape[-2]);
   out.axis = q.axis == Axis::kRow ? Axis::kColumn : Axis::kRow;
   out.scales = contiguous_copy(ctx, q.scales.transposed());
   out.data = ctx.empty(shapes_of(out.scheme, out.shape, out.axis).data, DType::kUInt8);
-  backend.transpose_codes(ctx, q, out);
+  backend::transpose_codes(ctx, q, out);
   return out;
 }
 

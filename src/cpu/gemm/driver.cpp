@@ -2,7 +2,7 @@
 // `w`, packs it into its own L2 one panel depth at a time, and streams the packed rows past it.
 #include <limits>
 
-#include "cpu/backend.h"
+#include "core/backend.h"
 #include "cpu/gemm/job.h"
 #include "cpu/parallel.h"
 

@@ -2,7 +2,7 @@
 #include <array>
 #include <cstring>
 
-#include "cpu/backend.h"
+#include "core/backend.h"
 #include "cpu/parallel.h"
 #include "cpu/quantize/job.h"
 #include "nybble/numerics/hadamard.h"

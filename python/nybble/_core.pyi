@@ -1,6 +1,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from nybble._core_attention import *  # noqa: F403
+from nybble._core_fused import *  # noqa: F403
+from nybble._core_linear import *  # noqa: F403
+from nybble._core_moe import *  # noqa: F403
+
 __version__: str
 
 class Scheme:
@@ -34,35 +39,6 @@ def update_delayed_scale(history: Any, multiplier: Any, format: str, algorithm: 
 def linear(
     a: Any, a_is_quantized: bool, w: Any, w_is_quantized: bool, bias: Any, out_dtype: str | None, narrow_cores: str
 ) -> Any: ...
-def linear_forward(
-    recipe: Recipe,
-    input: Any,
-    weight: Any,
-    bias: Any,
-    out_dtype: str | None,
-    needs_input_grad: bool,
-    needs_weight_grad: bool,
-    seed: Any,
-    multipliers: Any,
-    history: Any,
-    cached_weight: tuple[Any, Any] | None,
-) -> tuple[Any, Any, Any]: ...
-def linear_backward(
-    recipe: Recipe,
-    grad_output: Any,
-    saved_input: Any,
-    saved_weight: Any,
-    in_features: int,
-    input_dtype: str,
-    weight_dtype: str,
-    bias_dtype: str | None,
-    column_major_weight_grad: bool,
-    seed: Any,
-    multipliers: Any,
-    history: Any,
-) -> tuple[Any, Any, Any]: ...
-def quantize_weight(recipe: Recipe, weight: Any, seed: Any, multipliers: Any, history: Any) -> tuple[Any, Any]: ...
-def update_scales(recipe: Recipe, layers: Sequence[tuple[Any, Any]], after_backward: bool, /) -> None: ...
 def cpu_targets() -> list[str]: ...
 def cpu_target() -> str: ...
 def set_cpu_target(name: str, /) -> None: ...

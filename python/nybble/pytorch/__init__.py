@@ -1,5 +1,9 @@
 """Layers for PyTorch, with Transformer Engine's names: `import nybble.pytorch as te`."""
 
+from nybble.pytorch._exports_attention import *  # noqa: F403
+from nybble.pytorch._exports_fused import *  # noqa: F403
+from nybble.pytorch._exports_linear import *  # noqa: F403
+from nybble.pytorch._exports_moe import *  # noqa: F403
 from nybble.pytorch.contexts import (
     autocast,
     fp8_autocast,

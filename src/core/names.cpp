@@ -6,6 +6,8 @@
 
 #include "nybble/delayed_scaling.h"
 #include "nybble/gemm.h"
+#include "nybble/norm.h"
+#include "nybble/numerics/activation.h"
 
 namespace nybble {
 
@@ -28,6 +30,7 @@ std::size_t find_name(std::string_view argument, std::string_view name, std::spa
     return kNames;                                              \
   }
 
+NYBBLE_NAMES(Activation, "identity", "relu", "gelu", "gelu_tanh", "silu", "quick_gelu", "squared_relu", "sigmoid")
 NYBBLE_NAMES(AmaxAlgorithm, "max", "most_recent")
 NYBBLE_NAMES(Axis, "row", "column")
 NYBBLE_NAMES(DType, "float32", "bfloat16", "float16", "uint8")
@@ -37,6 +40,7 @@ NYBBLE_NAMES(FourOverSix, "off", "mae", "mse")
 NYBBLE_NAMES(GlobalForm, "amax", "multiplier", "divisor")
 NYBBLE_NAMES(GlobalScope, "none", "tensor", "row")
 NYBBLE_NAMES(NarrowCores, "auto", "never", "regroup")
+NYBBLE_NAMES(NormKind, "layer", "rms", "l2")
 NYBBLE_NAMES(Rounding, "nearest", "stochastic")
 NYBBLE_NAMES(ScaleRule, "exact", "pow2", "up", "floor", "even", "nvfp4", "nvfp4_torchao")
 

@@ -201,8 +201,8 @@ def test_split_parameters_are_quantized_as_one_matrix():
     with te.autocast():
         (y, bias), expected = split(x), whole(x)
 
-    assert list(split.state_dict()) == ["query_weight", "key_weight", "query_bias", "key_bias"]
-    assert list(whole.state_dict()) == ["weight"]
+    assert list(split.state_dict()) == ["query_weight", "key_weight", "query_bias", "key_bias", "_extra_state"]
+    assert list(whole.state_dict()) == ["weight", "_extra_state"]
     assert (bias.shape, whole.bias.shape) == ((24,), (0,))
     assert_same(y, expected)
 

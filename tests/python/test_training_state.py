@@ -176,7 +176,7 @@ def test_the_stored_sample_still_opens():
 
     layer.load_state_dict(stored)
 
-    assert_same_records([layer.state_dict()], [stored])
+    assert_same_records([layer.state_dict()], [stored | {"_extra_state": torch.empty(0, dtype=torch.uint8)}])
     with torch.no_grad(), te.autocast(recipe=recipe.DelayedScaling(amax_history_len=4)):
         # Its input scale was set by an amax of 2, so a larger input saturates there.
         assert_same(layer(torch.full((1, 8), 100.0)), layer(torch.full((1, 8), 2.0)))

@@ -38,11 +38,11 @@ class Converted(QuantizingModule):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._nybble_state = LayerState()
+        self._nybble_states = {"": LayerState()}
 
     def forward(self, input: torch.Tensor, is_first_microbatch: bool | None = None) -> torch.Tensor:
         weight = self.weight.t() if self.stores_transpose else self.weight
-        return linear(self._nybble_state, self.training, input, weight, self.bias, is_first_microbatch)
+        return linear(self._nybble_states[""], self.training, input, weight, self.bias, is_first_microbatch)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _new_converted, (self.original_class,), self.__getstate__()  # type: ignore[no-untyped-call]
@@ -148,7 +148,7 @@ def convert(model: ModuleT, *, include: Patterns = (), exclude: Patterns = ()) -
                 )
             else:
                 module.__class__ = _converted_class(original)
-            module._nybble_state = LayerState()  # type: ignore[assignment]
+            module._nybble_states = {"": LayerState()}  # type: ignore[assignment]
         if isinstance(module, nn.TransformerEncoderLayer):
             module.activation_relu_or_gelu = 0  # shuts its inference fast path, which would bypass the layers
         elif isinstance(module, nn.TransformerEncoder):

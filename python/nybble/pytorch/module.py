@@ -1,4 +1,4 @@
-"""The base of every layer that quantizes: it owns the layer's state, and puts that in the `state_dict`."""
+"""What layers put in their `state_dict` besides parameters."""
 
 from __future__ import annotations
 
@@ -16,41 +16,63 @@ from nybble.recipe import Recipe
 _SCALING_KEYS = ("delayed_scaling.scale", "delayed_scaling.amax_history")
 
 
-class QuantizingModule(torch.nn.Module):
-    """Once a layer has trained under delayed scaling, its `state_dict` has two more plain tensors.
+class ExtraStateModule(torch.nn.Module):
+    """Has the key `_extra_state`, as Transformer Engine's layers do, so that checkpoints load strictly either way.
 
-    They are `delayed_scaling.scale` [3] and `delayed_scaling.amax_history` [3, length]. Loading a `state_dict` that
-    has the layer's parameters but not these restarts its scales.
+    It is saved as an empty tensor, and may be missing on loading.
     """
 
-    _nybble_state: LayerState
+    def get_extra_state(self) -> torch.Tensor:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def set_extra_state(self, state: object) -> None:
+        """Transformer Engine keeps its delayed scales here as a pickle. That could run any code, and is not read."""
+        _warn_if_pickled(state)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        state_dict.setdefault(prefix + "_extra_state", None)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _warn_if_pickled(state: object) -> None:
+    if state is not None and not (isinstance(state, torch.Tensor) and state.numel() == 0):
+        warnings.warn("_extra_state is a pickle and was not read, so delayed scales restart", stacklevel=2)
+
+
+class QuantizingModule(torch.nn.Module):
+    """Once a layer has trained under delayed scaling, its `state_dict` has two more plain tensors for each product.
+
+    They are `delayed_scaling.scale` [3] and `delayed_scaling.amax_history` [3, length], after the prefix of that
+    product's weight. Loading a `state_dict` that has the layer's parameters but not these restarts its scales.
+    """
+
+    _nybble_states: dict[str, LayerState]  # by prefix
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if (delayed := self._nybble_state.delayed) is not None:
-            for key, tensor in zip(_SCALING_KEYS, (delayed.scale, delayed.amax_history), strict=True):
-                destination[prefix + key] = tensor
+        for name, state in self._nybble_states.items():
+            if (delayed := state.delayed) is not None:
+                for key, tensor in zip(_SCALING_KEYS, (delayed.scale, delayed.amax_history), strict=True):
+                    destination[prefix + name + key] = tensor
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         _, _, missing_keys, _, errors = args
-        state = self._nybble_state
-        state.weight_cache.clear()
-        # Transformer Engine keeps its scales here as a pickle, which could run any code.
-        pickled = state_dict.pop(prefix + "_extra_state", None)
-        if pickled is not None and not (isinstance(pickled, torch.Tensor) and pickled.numel() == 0):
-            warnings.warn(f"{prefix}_extra_state is a pickle and was not read, so delayed scales restart", stacklevel=2)
-
-        scale, history = found = [state_dict.pop(prefix + key, None) for key in _SCALING_KEYS]
-        if scale is not None and history is not None:
-            try:
-                loaded = DelayedState.loaded(scale, history, prefix + "delayed_scaling.")
-                state.delayed = loaded if state.delayed is None else state.delayed.load(loaded)
-            except NybbleError as error:
-                errors.append(str(error))
-        elif scale is not None or history is not None:
-            missing_keys.extend(prefix + key for key, t in zip(_SCALING_KEYS, found, strict=True) if t is None)
-        elif any(prefix + name in state_dict for name in self._parameters):
-            state.delayed = None
+        if type(self).set_extra_state is torch.nn.Module.set_extra_state:  # a converted layer takes the key too
+            _warn_if_pickled(state_dict.pop(prefix + "_extra_state", None))
+        for name, state in self._nybble_states.items():
+            state.weight_cache.clear()
+            keys = [prefix + name + key for key in _SCALING_KEYS]
+            scale, history = found = [state_dict.pop(key, None) for key in keys]
+            if scale is not None and history is not None:
+                try:
+                    loaded = DelayedState.loaded(scale, history, f"{prefix}{name}delayed_scaling.")
+                    state.delayed = loaded if state.delayed is None else state.delayed.load(loaded)
+                except NybbleError as error:
+                    errors.append(str(error))
+            elif scale is not None or history is not None:
+                missing_keys.extend(key for key, tensor in zip(keys, found, strict=True) if tensor is None)
+            elif any(prefix + name in state_dict for name in self._parameters):
+                state.delayed = None
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
@@ -63,9 +85,14 @@ def create_scales(model: torch.nn.Module, recipe: Recipe) -> None:
     check_type("recipe", recipe, Recipe)
     for module in model.modules():
         if isinstance(module, QuantizingModule) and recipe.delayed():
-            module._nybble_state.create_scales(recipe.plan(), next(module.parameters()).device)
+            for state in module._nybble_states.values():
+                state.create_scales(recipe.plan(), next(module.parameters()).device)
 
 
 def plain_state_dict(model: torch.nn.Module) -> dict[str, Any]:
-    """The `state_dict` without scaling state, which the model loads strictly as it was before `convert`."""
-    return {key: value for key, value in model.state_dict().items() if not key.endswith(_SCALING_KEYS)}
+    """The `state_dict` without scaling state or nybble's `_extra_state` keys, for a model of plain PyTorch layers."""
+    modules = model.named_modules(remove_duplicate=False)
+    extra = {f"{name}._extra_state".lstrip(".") for name, module in modules if isinstance(module, ExtraStateModule)}
+    return {
+        key: value for key, value in model.state_dict().items() if not (key in extra or key.endswith(_SCALING_KEYS))
+    }

@@ -1,0 +1,81 @@
+"""A norm and a linear layer in one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from nybble._arguments import refuse_unless
+from nybble.pytorch._composed import normalize
+from nybble.pytorch.base import Device, InitMethod, check_one_rank, check_size
+from nybble.pytorch.function import linear
+from nybble.pytorch.linear import SplitLinearBase
+
+Tensor = torch.Tensor
+
+
+class LayerNormLinear(SplitLinearBase):
+    """`Linear(LayerNorm(x))`, with the norm's output quantized as it is made.
+
+    Results come in the order output, bias, norm output; a lone output is no tuple. The arguments that are not listed
+    are those of `Linear`.
+
+    Args:
+        normalization: "LayerNorm", or "RMSNorm", under which `layer_norm_bias` is None.
+        return_layernorm_output: Also returns the norm's output, unquantized and with a gradient.
+        return_layernorm_output_gathered: On one rank, that output is already whole.
+        zero_centered_gamma: The norm multiplies by `1 + layer_norm_weight`, which starts at 0.
+    """
+
+    layer_norm_weight: Tensor
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        eps: float = 1e-5,
+        sequence_parallel: bool = False,
+        fuse_wgrad_accumulation: bool = False,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        init_method: InitMethod | None = None,
+        bias: bool = True,
+        normalization: str = "LayerNorm",
+        return_bias: bool = False,
+        params_dtype: torch.dtype | None = None,
+        parallel_mode: str | None = None,
+        return_layernorm_output: bool = False,
+        return_layernorm_output_gathered: bool = False,
+        parameters_split: Sequence[str] | Mapping[str, int] | None = None,
+        zero_centered_gamma: bool = False,
+        device: Device = None,
+        *,
+        delay_wgrad_compute: bool = False,
+        **hints: Any,
+    ) -> None:
+        super().__init__(
+            params_dtype, device, get_rng_state_tracker, fuse_wgrad_accumulation, delay_wgrad_compute, hints
+        )
+        check_one_rank("LayerNormLinear", tp_group, tp_size, parallel_mode)
+        self.return_bias = return_bias
+        self.return_layernorm_output = return_layernorm_output
+        self._add_norm(
+            check_size("LayerNormLinear", "in_features", in_features), normalization, eps, zero_centered_gamma
+        )
+        self._add_linear(in_features, out_features, init_method, bias, parameters_split)
+
+    def forward(
+        self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
+    ) -> Tensor | tuple[Tensor, ...]:
+        """The arguments are those of `Linear.forward`."""
+        if fp8_output or fp8_grad:
+            refuse_unless("LayerNormLinear", "fp8_output" if fp8_output else "fp8_grad", True, False)
+        normalized = normalize(inp, self.layer_norm_weight, self.layer_norm_bias, self.eps, self.zero_centered_gamma)
+        weight, bias = self._joined(self.weight_names), self._joined(self.bias_names)
+        added = bias if bias.numel() and not self.return_bias else None
+        y = linear(self._nybble_states[""], self.training, normalized, weight, added, is_first_microbatch)
+        results = [y, *[bias.to(y.dtype)] * self.return_bias, *[normalized] * self.return_layernorm_output]
+        return y if len(results) == 1 else tuple(results)

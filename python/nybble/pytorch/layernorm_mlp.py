@@ -1,0 +1,102 @@
+"""A norm and a two-layer perceptron in one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from nybble.pytorch._composed import activate, is_gated, normalize
+from nybble.pytorch.base import Device, InitMethod, LinearBase, check_one_rank, check_size
+from nybble.pytorch.function import linear
+
+Tensor = torch.Tensor
+
+
+class LayerNormMLP(LinearBase):
+    """`fc2(activation(fc1(LayerNorm(x))))`, with no residual. The norm and the activation quantize as they compute.
+
+    Results come in the order output, bias, norm output; a lone output is no tuple. The arguments that are not listed
+    are those of `LayerNormLinear`.
+
+    Args:
+        activation: "gelu" (the tanh form), "qgelu", "relu", "srelu" or "silu"; or a gated one, "geglu", "qgeglu",
+            "reglu", "sreglu", "swiglu", "glu" or "clamped_swiglu". Under a gated one fc1 has twice the rows, and the
+            result is the activation of their first half times their second.
+        activation_params: `limit`, `alpha` and `glu_linear_offset` of "clamped_swiglu".
+        output_layer_init_method: Fills `fc2_weight` in place, as `init_method` does `fc1_weight`.
+        return_bias: Returns `fc2_bias` instead of adding it.
+        seq_length, micro_batch_size, checkpoint: Hints that change no result, and do nothing.
+    """
+
+    layer_norm_weight: Tensor
+    fc1_weight: Tensor
+    fc1_bias: Tensor
+    fc2_weight: Tensor
+    fc2_bias: Tensor
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        eps: float = 1e-5,
+        sequence_parallel: bool = False,
+        return_bias: bool = False,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        init_method: InitMethod | None = None,
+        bias: bool = True,
+        normalization: str = "LayerNorm",
+        activation: str = "gelu",
+        activation_params: Mapping[str, float] | None = None,
+        output_layer_init_method: InitMethod | None = None,
+        fuse_wgrad_accumulation: bool = False,
+        params_dtype: torch.dtype | None = None,
+        return_layernorm_output: bool = False,
+        return_layernorm_output_gathered: bool = False,
+        seq_length: int | None = None,
+        micro_batch_size: int | None = None,
+        set_parallel_mode: bool = False,
+        zero_centered_gamma: bool = False,
+        device: Device = None,
+        *,
+        delay_wgrad_compute: bool = False,
+        checkpoint: bool = False,
+        **hints: Any,
+    ) -> None:
+        super().__init__(
+            params_dtype, device, get_rng_state_tracker, fuse_wgrad_accumulation, delay_wgrad_compute, hints
+        )
+        check_one_rank("LayerNormMLP", tp_group, tp_size)
+        self.hidden_size = check_size("LayerNormMLP", "hidden_size", hidden_size)
+        self.ffn_hidden_size = check_size("LayerNormMLP", "ffn_hidden_size", ffn_hidden_size)
+        self.activation = activation
+        self.activation_params = activation_params
+        self.use_bias = bias
+        self.return_bias = return_bias
+        self.return_layernorm_output = return_layernorm_output
+
+        fc1_rows = self.ffn_hidden_size * (2 if is_gated(activation) else 1)
+        self._add_norm(self.hidden_size, normalization, eps, zero_centered_gamma)
+        self._add_matrix("fc1_weight", fc1_rows, self.hidden_size, init_method)
+        self._add_vector("fc1_bias", fc1_rows, present=bias)
+        self._add_matrix("fc2_weight", self.hidden_size, self.ffn_hidden_size, output_layer_init_method)
+        self._add_vector("fc2_bias", self.hidden_size, present=bias)
+        self._finish("fc1_", "fc2_")
+
+    def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Tensor | tuple[Tensor, ...]:
+        """`is_first_microbatch` is as in `Linear.forward`."""
+        fc1, fc2 = self._nybble_states["fc1_"], self._nybble_states["fc2_"]
+        normalized = normalize(inp, self.layer_norm_weight, self.layer_norm_bias, self.eps, self.zero_centered_gamma)
+        bias = self.fc1_bias if self.use_bias else None
+        hidden = linear(fc1, self.training, normalized, self.fc1_weight, bias, is_first_microbatch)
+        hidden = activate(hidden, self.activation, self.activation_params or {})
+        bias = self.fc2_bias if self.use_bias and not self.return_bias else None
+        y = linear(fc2, self.training, hidden, self.fc2_weight, bias, is_first_microbatch)
+        results = [y, *[self.fc2_bias.to(y.dtype)] * self.return_bias, *[normalized] * self.return_layernorm_output]
+        return y if len(results) == 1 else tuple(results)
+
+    def extra_repr(self) -> str:
+        return f"hidden_size={self.hidden_size}, ffn_hidden_size={self.ffn_hidden_size}, activation={self.activation!r}"

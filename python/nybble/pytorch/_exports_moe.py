@@ -1,3 +1,5 @@
 """Public names, on their way into `__init__.py`."""
 
-__all__: list[str] = []
+from nybble.pytorch.quantized_weight import QuantizedTensor, fp8_model_init, quantized_model_init
+
+__all__ = ["QuantizedTensor", "fp8_model_init", "quantized_model_init"]

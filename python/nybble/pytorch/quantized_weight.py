@@ -1,0 +1,183 @@
+"""Parameters that are stored quantized: `te.quantized_model_init`, and all that a layer needs to support it.
+
+A layer:
+
+- passes each new matrix through `matrix_parameter`, and fills it by `initialise`. To leave the meta device it takes
+  `torch.nn.Parameter(torch.empty_like(weight, device=device))`, which stays quantized.
+- where `isinstance(weight, QuantizedTensor)` and a recipe is in force, calls `stand_in, codes, key = parts_of(weight)`,
+  eagerly or under `torch.compile`. All three are plain, so an operator takes them. `stand_in` goes where the weight
+  went: it has the shape and dtype and no values, and its gradient reaches the weight. Without a recipe the weight
+  goes to `F.linear` as it is.
+- gets the two buffers that `_core.quantize_weight` would give from `gemm_buffer(plan, codes, key, shape, columnwise)`.
+  The row-wise one is `codes` itself on a CPU. No column-wise copy is stored, so save `codes` for the backward pass and
+  ask for it there. There is no weight amax to record under delayed scaling, and nothing to cache.
+- calls `save_quantized` after `Module._save_to_state_dict`, and `load_quantized` before `_load_from_state_dict`.
+  Keys that end in `CODES_SUFFIX` are no part of a plain model's `state_dict`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from nybble import _core
+from nybble._arguments import check_type
+from nybble._plan import Plan
+from nybble.errors import ArgumentError
+from nybble.pytorch._weight_store import Store, key_of, scheme_of
+from nybble.pytorch._weight_tensor import QuantizedTensor
+from nybble.recipe import Float8CurrentScaling, Recipe
+
+__all__ = ["QuantizedTensor", "fp8_model_init", "quantized_model_init"]
+
+Tensor = torch.Tensor
+CODES_SUFFIX = ".codes"
+
+
+class _Storage(NamedTuple):
+    key: str
+    preserves_initial: bool
+
+
+_storage: contextvars.ContextVar[_Storage | None] = contextvars.ContextVar("nybble_weight_storage", default=None)
+
+
+@contextlib.contextmanager
+def quantized_model_init(
+    enabled: bool = True, recipe: Recipe | None = None, preserve_high_precision_init_val: bool = False
+) -> Iterator[None]:
+    """Layers built inside keep each matrix as a `QuantizedTensor`. Biases and norms stay plain.
+
+    Args:
+        recipe: By default `Float8CurrentScaling()`. The layers then run under any recipe that quantizes weights in the
+            same way, and raise under another.
+        preserve_high_precision_init_val: Each weight also keeps its first values on the CPU, for an optimizer's master
+            copy: see `QuantizedTensor.get_high_precision_init_val`.
+    """
+    check_type("enabled", enabled, int)
+    check_type("preserve_high_precision_init_val", preserve_high_precision_init_val, int)
+    recipe = Float8CurrentScaling() if recipe is None else recipe
+    check_type("recipe", recipe, Recipe)
+    preserves = bool(preserve_high_precision_init_val)
+    token = _storage.set(_Storage(key_of(recipe.schemes()["weight"][0]), preserves) if enabled else None)
+    try:
+        yield
+    finally:
+        _storage.reset(token)
+
+
+def fp8_model_init(
+    enabled: bool = True, recipe: Recipe | None = None, preserve_high_precision_init_val: bool = False
+) -> contextlib.AbstractContextManager[None]:
+    """The older spelling of `quantized_model_init`."""
+    return quantized_model_init(enabled, recipe, preserve_high_precision_init_val)
+
+
+def stores_quantized() -> bool:
+    """Whether an enabled `quantized_model_init` is the innermost one."""
+    return _storage.get() is not None
+
+
+def matrix_parameter(values: Tensor) -> torch.nn.Parameter:
+    """`values` as a parameter: quantized inside `quantized_model_init`, and else as they are."""
+    storage = _storage.get()
+    if storage is None:
+        return values if isinstance(values, torch.nn.Parameter) else torch.nn.Parameter(values)
+    weight = QuantizedTensor(Store.zeros(storage.key, values.shape, values.dtype, values.device))
+    weight._store.preserves_initial = storage.preserves_initial
+    _start_from(weight, values.detach())
+    return torch.nn.Parameter(weight, values.requires_grad or not isinstance(values, torch.nn.Parameter))
+
+
+def initialise(weight: Tensor, method: Callable[[Tensor], object]) -> None:
+    """Calls `method` on a plain weight. For a quantized one it fills a plain tensor, which is then rounded once."""
+    with torch.no_grad():
+        if isinstance(weight, QuantizedTensor):
+            values = weight.dequantize()
+            method(values)
+            _start_from(weight, values)
+        else:
+            method(weight)
+
+
+def _start_from(weight: QuantizedTensor, values: Tensor) -> None:
+    weight.quantize_(values)
+    if weight._store.preserves_initial and not values.is_meta:
+        weight._store.initial = values.to("cpu", copy=True)
+
+
+class _StandIn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, codes: Tensor) -> Tensor:
+        return codes.new_empty_strided(weight.shape, [0] * weight.ndim, dtype=weight.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def parts_of(weight: QuantizedTensor) -> tuple[Tensor, Tensor, str]:
+    """A stand-in that passes its gradient to `weight`, the stored buffer, and the key of its scheme."""
+    if not weight.is_whole:
+        raise ArgumentError("weight is a view of part of a QuantizedTensor, expected the whole of one")
+    codes = weight.codes
+    return _StandIn.apply(weight, codes), codes, weight.scheme_key
+
+
+def gemm_buffer(plan: Plan, codes: Tensor, key: str, shape: Sequence[int], columnwise: bool) -> Tensor:
+    """One copy of a stored weight, as `plan`'s products read it. It may be `codes` itself.
+
+    A column-wise copy has the same codes under one scale a tensor or square blocks. Under other schemes it is quantized
+    from the row-wise values, so the input's gradient is that of the weight which the forward pass used.
+    """
+    rowwise, wanted = plan.schemes["weight"][0], plan.schemes["weight"][columnwise]
+    if key != key_of(rowwise):
+        raise ArgumentError(
+            f"the recipe quantizes weights as {rowwise}, but this weight is stored as {scheme_of(key)}: "
+            "give autocast the recipe that quantized_model_init had"
+        )
+    return _core.stored_gemm_copy(codes, rowwise.native, shape, wanted.native, columnwise)  # type: ignore[no-any-return]
+
+
+def _quantized_parameters(module: torch.nn.Module) -> list[tuple[str, QuantizedTensor]]:
+    return [(name, value) for name, value in module._parameters.items() if isinstance(value, QuantizedTensor)]
+
+
+def save_quantized(module: torch.nn.Module, destination: dict[str, Any], prefix: str) -> None:
+    """Adds `<name>.codes` for each quantized parameter.
+
+    A format that holds only plain tensors keeps the parameter's values, which need not round to the same codes again.
+    """
+    for name, weight in _quantized_parameters(module):
+        if (saved := destination[prefix + name]) is not weight:
+            saved._in_state_dict = True
+        destination[prefix + name + CODES_SUFFIX] = weight.codes
+
+
+def load_quantized(module: torch.nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
+    """Takes the keys that `save_quantized` adds, and puts each quantized parameter's entry in that parameter's form."""
+    codes = {name: state_dict.pop(prefix + name + CODES_SUFFIX, None) for name in module._parameters}
+    for name, weight in _quantized_parameters(module):
+        values = state_dict.get(prefix + name)
+        if not isinstance(values, Tensor) or values.shape != weight.shape:
+            continue  # PyTorch reports it
+        if not (isinstance(values, QuantizedTensor) and values.scheme_key == weight.scheme_key):
+            state_dict[prefix + name] = _restored(weight, values.detach(), codes[name])
+
+
+def _restored(like: QuantizedTensor, values: Tensor, codes: Any) -> QuantizedTensor:
+    """The values decide. `codes` count only where they agree with them, and then tell whether those are a master copy."""
+    store = Store.zeros(like.scheme_key, like.shape, like.dtype, values.device)
+    restored = QuantizedTensor(store).quantize_(values)
+    if not isinstance(codes, Tensor) or (codes.shape, codes.dtype) != (store.codes.shape, torch.uint8) or codes.is_meta:
+        return restored
+    saved = Store(codes.to(values.device, copy=True), store.key, store.shape, store.dtype)
+    if values.dtype == store.dtype and torch.equal(saved.values(), values):
+        return QuantizedTensor(saved)
+    if values.dtype == store.dtype and torch.equal(saved.codes, store.codes):
+        store.master = values.clone(memory_format=torch.contiguous_format)
+    return restored

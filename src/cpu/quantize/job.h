@@ -29,12 +29,30 @@ struct QuantizeTarget {
   float* delayed_amax = nullptr;
 };
 
+/// The source rows of the next tile. Fetching them while this one is encoded keeps the memory bus busy.
+struct Lookahead {
+  const std::byte* data = nullptr;
+  Index row_bytes = 0;
+  Index element_bytes = 0;
+};
+
+inline Lookahead lookahead_at(const Matrix& x, Region next) {
+  const Index size = x.col_stride == 1 ? size_of(x.dtype) : 0;
+  return {x.at(next.row, next.col), x.row_stride * size, size};
+}
+
+/// `x` from the first element of `region` on.
+inline Matrix corner_of(const Matrix& x, Region region) {
+  return {x.at(region.row, region.col), x.dtype, x.rows - region.row, x.cols - region.col, x.row_stride, x.col_stride};
+}
+
 struct TileJob {
-  Matrix x;
+  Matrix x;  ///< starts at the tile's first element, and may go on past its last
   Region region;
   Index width = 0;   ///< `region.cols`, padded to whole blocks
   Index height = 0;  ///< `region.rows`, padded to whole runs if columns are transformed
   Region next;       ///< the tile that this thread will probably take next, for prefetching
+  Lookahead lookahead;
   std::byte* workspace = nullptr;
   bool needs_zero_padding = false;
 };

@@ -14,13 +14,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 
-/// The source rows of the next tile. Fetching them while this one is encoded keeps the memory bus busy.
-struct Lookahead {
-  const std::byte* data = nullptr;
-  Index row_bytes = 0;
-  Index element_bytes = 0;
-};
-
 template <class T>
 struct Tile {
   const T* data;
@@ -35,19 +28,14 @@ struct Tile {
 template <class T>
 Tile<T> load_tile(const TileJob& job, const TileWorkspace& workspace) {
   const Matrix& x = job.x;
-  Tile<T> tile{pointer_cast<const T>(x.at(job.region.row, job.region.col)), x.row_stride, job.region, job.width, {}};
-  if (x.col_stride == 1) {
-    tile.next = {x.at(job.next.row, job.next.col), x.row_stride * size_of(x.dtype), size_of(x.dtype)};
-  } else {
-    tile.next.data = x.at(job.next.row, job.next.col);
-  }
+  Tile<T> tile{pointer_cast<const T>(x.data), x.row_stride, job.region, job.width, job.lookahead};
   // Reading on past the end of a row is safe while that stays within the rows below.
-  const Index below = (x.rows - job.region.row - job.region.rows) * x.row_stride;
+  const Index below = (x.rows - job.region.rows) * x.row_stride;
   const Index padding = job.width - job.region.cols;
   const bool padded = (padding == 0 || (padding <= below && !job.needs_zero_padding)) && job.height == job.region.rows;
   if (x.col_stride != 1 || size_of(x.dtype) != sizeof(T) || !padded) {
     auto* staged = static_cast<T*>(workspace.staged);
-    read_region(x, job.region, staged, job.width);
+    read_region(x, {0, 0, job.region.rows, job.region.cols}, staged, job.width);
     std::memset(static_cast<void*>(staged + job.region.rows * job.width), 0,
                 (job.height - job.region.rows) * job.width * sizeof(T));
     tile.data = staged;

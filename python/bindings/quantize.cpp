@@ -4,6 +4,7 @@
 
 #include "bindings.h"
 #include "nybble/delayed_scaling.h"
+#include "outputs.h"
 
 namespace nybble::python {
 namespace {
@@ -13,13 +14,6 @@ using namespace nb::literals;
 template <class Enum>
 Enum parse_attribute(nb::handle object, const char* name) {
   return parse<Enum>(name, nb::cast<std::string_view>(object.attr(name)));
-}
-
-/// The arguments of Python's QuantizedTensor that follow the scheme.
-nb::tuple parts(const Call& call, const QuantizedTensor& q) {
-  const nb::object global = q.global ? call.wrap(q.global->values) : nb::none();
-  return nb::make_tuple(call.wrap(q.data), call.wrap(q.scales), to_tuple(q.shape), name_of(q.dtype), name_of(q.axis),
-                        global, name_of(q.global ? q.global->form : GlobalForm::kMultiplier));
 }
 
 struct QuantizeArguments {

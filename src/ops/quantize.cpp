@@ -5,6 +5,7 @@
 
 #include "nybble/names.h"
 #include "ops/common.h"
+#include "ops/destination.h"
 
 namespace nybble {
 namespace {
@@ -34,11 +35,12 @@ Layout layout_for(const Context& ctx, const QuantizeOptions& options) {
   return options.for_gemm ? gemm_layout(ctx) : Layout::kPlain;
 }
 
-QuantizedTensor prepare(const Context& ctx, const TensorView& x, const Scheme& scheme, Axis axis,
-                        const QuantizeOptions& options) {
-  check_values("quantize", "x", x, ctx);
-  if (x.shape.rank() < (axis == Axis::kRow ? 1 : 2)) {
-    throw ShapeError("quantize: x has shape ", x.shape, ", which has no ", name_of(axis), "s");
+}  // namespace
+
+QuantizedTensor allocate_quantized(const Context& ctx, const Shape& shape, DType dtype, const Scheme& scheme, Axis axis,
+                                   const QuantizeOptions& options) {
+  if (shape.rank() < (axis == Axis::kRow ? 1 : 2)) {
+    throw ShapeError("quantize: x has shape ", shape, ", which has no ", name_of(axis), "s");
   }
   scheme.validate();
   if (options.delayed) {
@@ -47,10 +49,19 @@ QuantizedTensor prepare(const Context& ctx, const TensorView& x, const Scheme& s
   if (options.seed_offset) {
     check_seed_offset(ctx, *options.seed_offset);
   }
-  return QuantizedTensor::empty(ctx, scheme, x.shape, axis, x.dtype, layout_for(ctx, options));
+  return QuantizedTensor::empty(ctx, scheme, shape, axis, dtype, layout_for(ctx, options));
 }
 
-}  // namespace
+QuantizedPair allocate_quantized_pair(const Context& ctx, const Shape& shape, DType dtype, const Scheme& rowwise,
+                                      const Scheme& columnwise, const QuantizeOptions& options) {
+  QuantizedTensor by_rows = allocate_quantized(ctx, shape, dtype, rowwise, Axis::kRow, options);
+  if (rowwise == columnwise && rowwise.is_symmetric() && shape.rank() >= 2 && by_rows.layout == Layout::kPlain) {
+    QuantizedPair pair{by_rows, by_rows};
+    pair.columnwise.axis = Axis::kColumn;
+    return pair;
+  }
+  return {std::move(by_rows), allocate_quantized(ctx, shape, dtype, columnwise, Axis::kColumn, options)};
+}
 
 Layout gemm_layout(const Context& ctx) {
   return ctx.device.type == Device::Type::kCpu ? Layout::kPlain : Layout::kPacked;
@@ -65,24 +76,17 @@ Tensor amax(const Context& ctx, const TensorView& x) {
 
 QuantizedTensor quantize(const Context& ctx, const TensorView& x, const Scheme& scheme, Axis axis,
                          const QuantizeOptions& options) {
-  QuantizedTensor q = prepare(ctx, x, scheme, axis, options);
+  check_values("quantize", "x", x, ctx);
+  QuantizedTensor q = allocate_quantized(ctx, x.shape, x.dtype, scheme, axis, options);
   backend::quantize(ctx, with_mergeable_rows(ctx, x), std::array{&std::as_const(q)}, options);
   return q;
 }
 
 QuantizedPair quantize_both(const Context& ctx, const TensorView& x, const Scheme& rowwise, const Scheme& columnwise,
                             const QuantizeOptions& options) {
-  if (rowwise == columnwise && rowwise.is_symmetric() && x.shape.rank() >= 2 &&
-      layout_for(ctx, options) == Layout::kPlain) {
-    const QuantizedTensor q = quantize(ctx, x, rowwise, Axis::kRow, options);
-    QuantizedPair pair{q, q};
-    pair.columnwise.axis = Axis::kColumn;
-    return pair;
-  }
-  QuantizedPair pair{prepare(ctx, x, rowwise, Axis::kRow, options),
-                     prepare(ctx, x, columnwise, Axis::kColumn, options)};
-  const std::array<const QuantizedTensor*, 2> outputs{&pair.rowwise, &pair.columnwise};
-  backend::quantize(ctx, with_mergeable_rows(ctx, x), outputs, options);
+  check_values("quantize", "x", x, ctx);
+  QuantizedPair pair = allocate_quantized_pair(ctx, x.shape, x.dtype, rowwise, columnwise, options);
+  backend::quantize(ctx, with_mergeable_rows(ctx, x), CopiesToFill(&pair.rowwise, &pair.columnwise), options);
   return pair;
 }
 

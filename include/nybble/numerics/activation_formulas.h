@@ -94,3 +94,15 @@ template <Activation kActivation>
 NYBBLE_REAL_FUNCTION Real activation_slope(Real x) {
   return activate_with_slope<kActivation>(x).slope;
 }
+
+/// The two factors of gpt-oss's gate: `swish` of `x` capped at `limit`, and `x` clamped to +-`limit` plus `offset`.
+NYBBLE_REAL_FUNCTION Activated capped_swish(Real x, float alpha, float limit) {
+  const Activated capped = swish(at_most(x, limit), alpha);
+  return {capped.value, select(splat(limit) < x, splat(0), capped.slope)};
+}
+
+NYBBLE_REAL_FUNCTION Activated clamped_linear(Real x, float offset, float limit) {
+  const Real clamped = at_most(at_least(x, -limit), limit);
+  const Real one_or_nan = at_most(at_least(x, 1), 1);
+  return {clamped + splat(offset), select(splat(limit) < absolute(x), splat(0), one_or_nan)};
+}

@@ -1,3 +1,5 @@
 """Public names, on their way into `__init__.py`."""
 
-__all__: list[str] = []
+from nybble.pytorch.norms import LayerNorm, RMSNorm
+
+__all__ = ["LayerNorm", "RMSNorm"]

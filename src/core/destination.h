@@ -4,6 +4,7 @@
 #include <array>
 #include <span>
 
+#include "core/backend.h"
 #include "core/matrix.h"
 #include "nybble/outputs.h"
 
@@ -43,5 +44,15 @@ struct Destination {
     return {outputs.rowwise ? &*outputs.rowwise : nullptr, outputs.columnwise ? &*outputs.columnwise : nullptr};
   }
 };
+
+/// Fills the quantized copies and the row sum from values in memory, whose leading dimensions merge into rows.
+inline void fill_from(const Context& ctx, const TensorView& values, const Destination& destination) {
+  if (const CopiesToFill copies = destination.copies(); !copies.empty()) {
+    backend::quantize(ctx, values, copies, destination.options);
+  }
+  if (destination.outputs.row_sum) {
+    backend::sum_rows(ctx, values, *destination.outputs.row_sum);
+  }
+}
 
 }  // namespace nybble

@@ -29,15 +29,6 @@ Destination allocate_destination(const char* op, const Context& ctx, const Shape
   return to;
 }
 
-void fill_from(const Context& ctx, const TensorView& values, const Destination& destination) {
-  if (const CopiesToFill copies = destination.copies(); !copies.empty()) {
-    backend::quantize(ctx, values, copies, destination.options);
-  }
-  if (destination.outputs.row_sum) {
-    backend::sum_rows(ctx, values, *destination.outputs.row_sum);
-  }
-}
-
 bool fill_if_empty(const Context& ctx, const Destination& destination) {
   const bool empty = destination.rows == 0 || destination.cols == 0;
   if (empty) {

@@ -16,9 +16,6 @@ QuantizedPair allocate_quantized_pair(const Context& ctx, const Shape& shape, DT
 Destination allocate_destination(const char* op, const Context& ctx, const Shape& shape, DType dtype,
                                  const OutputRequest& request);
 
-/// Fills the quantized copies and the row sum from values in memory, whose leading dimensions merge into rows.
-void fill_from(const Context& ctx, const TensorView& values, const Destination& destination);
-
 /// Fills the destination if it has no elements, which no kernel then needs to handle, and says whether it did.
 bool fill_if_empty(const Context& ctx, const Destination& destination);
 

@@ -99,6 +99,14 @@ NYBBLE_DEVICE u32 block_max(u32 value, u32* slot) {
   return *slot;
 }
 
+NYBBLE_DEVICE float square_root(float x) {
+#if NYBBLE_SM
+  return __fsqrt_rn(x);
+#else
+  return __builtin_sqrtf(x);
+#endif
+}
+
 NYBBLE_DEVICE float from_float16(u32 bits) {
 #if NYBBLE_SM
   float value;

@@ -330,7 +330,9 @@ NYBBLE_DEVICE void quantize_outputs(const QuantizeConfig::Arguments& arguments, 
 
 template <QuantizeConfig kConfig>
 NYBBLE_DEVICE void quantize(const QuantizeConfig::Arguments& arguments) {
-  quantize_outputs<kConfig>(arguments, Tile<kConfig.dtype>(arguments.x, shared_memory() + QuantizeConfig::kSmallBytes));
+  const Tile<kConfig.dtype> tile(arguments.x.cols);
+  tile.load(arguments.x);
+  quantize_outputs<kConfig>(arguments, tile);
 }
 
 }  // namespace nybble::cuda

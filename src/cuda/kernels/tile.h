@@ -39,13 +39,17 @@ struct Tile {
   i64 row;
   i64 col;
 
-  /// Loads this block's tile of `x`, with zeros outside the matrix.
-  NYBBLE_DEVICE Tile(const PlainView& x, u8* shared) : storage{shared} {
-    constexpr int kPerRow = Storage::kChunksPerRow;
-    constexpr int kBatch = 8;  // loads in flight
-    const auto across = static_cast<u32>((x.cols + kTile - 1) / kTile);
+  /// This block's tile of a matrix of `cols` columns, yet to be filled.
+  NYBBLE_DEVICE explicit Tile(i64 cols) : storage{shared_memory() + QuantizeConfig::kSmallBytes} {
+    const auto across = static_cast<u32>((cols + kTile - 1) / kTile);
     row = i64{static_cast<u32>(block_index()) / across} * kTile;
     col = i64{static_cast<u32>(block_index()) % across} * kTile;
+  }
+
+  /// Fills it from `x`, with zeros outside the matrix.
+  NYBBLE_DEVICE void load(const PlainView& x) const {
+    constexpr int kPerRow = Storage::kChunksPerRow;
+    constexpr int kBatch = 8;  // loads in flight
     const bool interior = row + kTile <= x.rows && col + kTile <= x.cols && x.col_stride == 1 && is_aligned(x.data) &&
                           x.row_stride % Storage::kPerChunk == 0;
     const int r = thread_index() / kPerRow;

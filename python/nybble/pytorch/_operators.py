@@ -1,4 +1,4 @@
-"""Calls into C++ that are plain functions in eager mode and PyTorch operators wherever something traces them."""
+"""What the thin wrappers of C++ operations share: how they appear to a tracer, and checks of their arguments."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from nybble._arguments import check_type
+from nybble.errors import ArgumentError, ArgumentTypeError, ShapeError
 from nybble.pytorch._autograd_state import dispatch_mode_count
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
@@ -34,3 +36,39 @@ def operator(shapes: Callable[..., Any], mutates: Sequence[str] = ()) -> Callabl
         return cast(FunctionT, call)
 
     return decorate
+
+
+def as_bytes(integers: torch.Tensor) -> torch.Tensor:
+    """How a tensor of integers wider than a byte crosses to C++."""
+    return (
+        integers.contiguous().view(-1).view(torch.uint8)
+        if integers.numel()
+        else integers.new_empty(0, dtype=torch.uint8)
+    )
+
+
+def check_values(op: str, name: str, tensor: torch.Tensor, ndim: int | None = None) -> None:
+    check_type(name, tensor, torch.Tensor)
+    if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        raise ArgumentTypeError(f"{op}: {name} is {tensor.dtype}, expected float32, bfloat16 or float16")
+    if ndim is not None and tensor.ndim != ndim:
+        raise ShapeError(f"{op}: {name} has shape {list(tensor.shape)}, expected {ndim} dimensions")
+
+
+def check_integers(op: str, name: str, tensor: torch.Tensor) -> None:
+    check_type(name, tensor, torch.Tensor)
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
+        raise ArgumentTypeError(f"{op}: {name} is {tensor.dtype}, expected integers")
+
+
+def check_shape(op: str, name: str, tensor: torch.Tensor, shape: Sequence[int], device: torch.device) -> None:
+    if tensor.shape != tuple(shape):
+        raise ShapeError(f"{op}: {name} has shape {list(tensor.shape)}, expected {list(shape)}")
+    if tensor.device != device:
+        raise ArgumentError(f"{op}: {name} is on device {tensor.device}, expected {device}")
+
+
+def refuse_second_derivative(op: str) -> None:
+    """Call it first in a backward pass."""
+    if torch.is_grad_enabled():
+        raise ArgumentError(f"create_graph=True is not supported: {op} has no second derivative")

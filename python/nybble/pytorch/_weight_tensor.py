@@ -114,9 +114,9 @@ class QuantizedTensor(Tensor):
         self.drop_master()
         return self
 
-    def keep_master(self) -> None:
+    def keep_master(self) -> Tensor:
         """Makes the master copy now. A compiled optimizer needs that, since a graph cannot add memory to its input."""
-        self._store.keep_master()
+        return self._store.keep_master()
 
     def drop_master(self) -> None:
         """Frees the master copy, and with it the part of past updates that has not yet changed a code."""
@@ -182,7 +182,7 @@ class QuantizedTensor(Tensor):
     def tolist(self) -> list[Any]:
         return _values_of(self.detach()).tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return (
             f"QuantizedTensor(shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}', "
             f"format={self.scheme.format!r}, block={self.scheme.block!r}, has_master={self.master is not None})"
@@ -204,7 +204,7 @@ class QuantizedTensor(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         self._snapshot = None
-        result: Tensor = super().__deepcopy__(memo)
+        result: Tensor = super().__deepcopy__(memo)  # type: ignore[no-untyped-call]
         return result
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:

@@ -144,7 +144,8 @@ def gemm_buffer(plan: Plan, codes: Tensor, key: str, shape: Sequence[int], colum
 
 
 def _quantized_parameters(module: torch.nn.Module) -> list[tuple[str, QuantizedTensor]]:
-    return [(name, value) for name, value in module._parameters.items() if isinstance(value, QuantizedTensor)]
+    parameters: dict[str, Any] = module._parameters
+    return [(name, value) for name, value in parameters.items() if isinstance(value, QuantizedTensor)]
 
 
 def save_quantized(module: torch.nn.Module, destination: dict[str, Any], prefix: str) -> None:
@@ -170,7 +171,7 @@ def load_quantized(module: torch.nn.Module, state_dict: dict[str, Any], prefix: 
 
 
 def _restored(like: QuantizedTensor, values: Tensor, codes: Any) -> QuantizedTensor:
-    """The values decide. `codes` count only where they agree with them, and then tell whether those are a master copy."""
+    """The values decide. `codes` count only if they agree, and then tell whether the values are a master copy."""
     store = Store.zeros(like.scheme_key, like.shape, like.dtype, values.device)
     restored = QuantizedTensor(store).quantize_(values)
     if not isinstance(codes, Tensor) or (codes.shape, codes.dtype) != (store.codes.shape, torch.uint8) or codes.is_meta:

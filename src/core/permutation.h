@@ -1,0 +1,24 @@
+#pragma once
+
+#include "core/dispatch.h"
+#include "core/matrix.h"
+#include "nybble/permutation.h"
+
+namespace nybble {
+
+/// The matrices have one type and contiguous rows. Those that are written are contiguous altogether.
+struct RowExchange {
+  Matrix tokens;
+  Matrix rows;
+  Routes routes;
+  const float* weights = nullptr;
+  Matrix dot_with;
+  float* dots = nullptr;
+};
+
+/// Writes `rows`, and `dots` unless that is null.
+NYBBLE_BACKEND_FUNCTION(void, spread_rows, const RowExchange& exchange);
+/// Writes `tokens`.
+NYBBLE_BACKEND_FUNCTION(void, combine_rows, const RowExchange& exchange);
+
+}  // namespace nybble

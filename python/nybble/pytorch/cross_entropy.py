@@ -1,0 +1,90 @@
+"""The loss of a language model, with no softmax kept in memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from nybble import _core
+from nybble._arguments import check_integer, check_type, refuse_unless
+from nybble.errors import ShapeError
+from nybble.pytorch._operators import (
+    as_bytes,
+    check_integers,
+    check_shape,
+    check_values,
+    operator,
+    refuse_second_derivative,
+)
+
+__all__ = ["parallel_cross_entropy"]
+
+Tensor = torch.Tensor
+_OP = "parallel_cross_entropy"
+
+
+def _empty_results(logits: Tensor, target: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return logits.new_empty(target.shape, dtype=torch.float32), logits.new_empty(target.numel(), 2, dtype=torch.float32)
+
+
+@operator(_empty_results)
+def _cross_entropy(logits: Tensor, target: Tensor, ignored: int, smoothing: float) -> tuple[Tensor, Tensor]:
+    return _core.cross_entropy(logits, as_bytes(target), ignored, smoothing)
+
+
+@operator(lambda logits, *_: logits.new_empty(logits.shape))
+def _cross_entropy_backward(
+    logits: Tensor, target: Tensor, ignored: int, smoothing: float, normalizers: Tensor, grad: Tensor
+) -> Tensor:
+    return _core.cross_entropy_backward(logits, as_bytes(target), ignored, smoothing, normalizers, grad.contiguous())  # type: ignore[no-any-return]
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, target: Tensor, ignored: int, smoothing: float) -> Tensor:
+        losses, normalizers = _cross_entropy(logits, target, ignored, smoothing)
+        ctx.save_for_backward(logits, target, normalizers)
+        ctx.ignored, ctx.smoothing = ignored, smoothing
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        refuse_second_derivative(_OP)
+        logits, target, normalizers = ctx.saved_tensors
+        return _cross_entropy_backward(logits, target, ctx.ignored, ctx.smoothing, normalizers, grad), None, None, None
+
+
+def parallel_cross_entropy(
+    inp: Tensor,
+    target: Tensor,
+    label_smoothing: float = 0.0,
+    reduce_loss: bool = False,
+    dist_process_group: Any = None,
+    ignore_idx: int = -100,
+    is_cg_capturable: bool = False,
+) -> Tensor:
+    """The float32 cross entropy of each token. `inp` is left as it is, and backward keeps only two floats a token more.
+
+    Args:
+        inp: Logits, with the classes last.
+        target: A class for each token. Any other number raises on a CPU, and gives NaN on a GPU.
+        label_smoothing: As in `torch.nn.functional.cross_entropy`.
+        reduce_loss: Returns the mean over the tokens that are not ignored, or 0 if there are none.
+        dist_process_group: None, or a group of one rank.
+        ignore_idx: A target whose token has a loss and gradients of 0.
+        is_cg_capturable: A speed hint, which does nothing: no call waits for a GPU.
+    """
+    check_values(_OP, "inp", inp)
+    if inp.ndim < 2 or inp.shape[-1] == 0:
+        raise ShapeError(f"{_OP}: inp has shape {list(inp.shape)}, expected [..., tokens, classes]")
+    check_integers(_OP, "target", target)
+    check_shape(_OP, "target", target, inp.shape[:-1], inp.device)
+    check_type("label_smoothing", label_smoothing, (int, float))
+    check_integer("ignore_idx", ignore_idx, bits=64)
+    if dist_process_group is not None:
+        check_type("dist_process_group", dist_process_group, torch.distributed.ProcessGroup)
+        refuse_unless(_OP, "the size of dist_process_group", dist_process_group.size(), 1)
+    target = target.long()
+    losses: Tensor = _CrossEntropy.apply(inp, target, ignore_idx, float(label_smoothing))
+    return losses.sum() / (target != ignore_idx).count_nonzero().clamp_min(1) if reduce_loss else losses

@@ -1,3 +1,12 @@
 """Public names, on their way into `__init__.py`."""
 
-__all__: list[str] = []
+from nybble.pytorch.attention import DotProductAttention, InferenceParams, MultiheadAttention, RotaryPositionEmbedding
+from nybble.pytorch.transformer import TransformerLayer
+
+__all__ = [
+    "DotProductAttention",
+    "InferenceParams",
+    "MultiheadAttention",
+    "RotaryPositionEmbedding",
+    "TransformerLayer",
+]

@@ -1,0 +1,93 @@
+"""Checks and small helpers that the attention layers share."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from nybble._arguments import check_type, refuse_unless
+from nybble.errors import ArgumentError, ArgumentTypeError
+from nybble.pytorch.base import check_one_rank, check_size
+
+Tensor = torch.Tensor
+
+LAYOUTS = ("sbhd", "bshd", "thd")
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """That of `torch.autocast`, if it is on for the device of `x`."""
+    device_type = "cpu" if x.is_cpu else x.device.type
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return None
+
+
+def dropout_mask(like: Tensor, probability: float, generator: torch.Generator | None = None) -> tuple[Tensor, float]:
+    """Which elements to keep, and the factor that preserves their mean. The probability is rounded to 16 bits.
+
+    One random integer decides four elements. On a CPU that is six times as fast as `bernoulli_`.
+    """
+    dropped = round(probability * 2**16)
+    if dropped == 2**16:
+        return like.new_zeros(like.shape, dtype=torch.bool), 0.0
+    words = like.new_empty((like.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None, generator=generator)
+    return words.view(torch.int16)[: like.numel()].view(like.shape) >= dropped - 2**15, 2**16 / (2**16 - dropped)
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise ArgumentError(f"{name} is {value!r}, expected one of {', '.join([repr(choice) for choice in choices])}")
+
+
+def check_positive(owner: str, name: str, size: int) -> int:
+    if check_size(owner, name, size) == 0:
+        raise ArgumentError(f"{owner}: {name} is 0, expected 1 or more")
+    return int(size)
+
+
+def check_probability(name: str, value: float) -> float:
+    check_type(name, value, (int, float))
+    if not 0 <= value <= 1:
+        raise ArgumentError(f"{name} is {value}, expected a probability from 0 to 1")
+    return float(value)
+
+
+def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
+    check_type(name, tensor, Tensor)
+    if tensor.device != device:
+        raise ArgumentError(f"{name} is on device {tensor.device}, expected {device}")
+
+
+def check_hints(owner: str, hints: Collection[str]) -> None:
+    for name in hints:
+        if not name.startswith("ub_"):
+            raise ArgumentTypeError(f"{owner}: unknown argument {name!r}")
+
+
+def check_context_group(owner: str, cp_group: Any) -> None:
+    for group in cp_group if isinstance(cp_group, list | tuple) else [cp_group]:
+        if group is not None:
+            check_type("cp_group", group, torch.distributed.ProcessGroup)
+            refuse_unless(owner, "the size of cp_group", group.size(), 1)
+
+
+class CompositeLayer(torch.nn.Module):
+    """A layer whose parameters all belong to its children."""
+
+    def reset_parameters(self) -> None:
+        """Initialises the children's parameters, first creating those on the meta device."""
+        for child in self.children():
+            if (reset := getattr(child, "reset_parameters", None)) is not None:
+                reset()
+
+    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        """Takes None or a group of one rank."""
+        check_one_rank(type(self).__name__, tp_group)
+
+    def set_context_parallel_group(
+        self, cp_group: Any, cp_global_ranks: Any, cp_stream: Any, cp_comm_type: str = "p2p"
+    ) -> None:
+        """Takes None or groups of one rank, for which the other arguments say nothing."""
+        check_context_group(type(self).__name__, cp_group)

@@ -1,0 +1,156 @@
+"""Transformer Engine's mask types, masks and biases, checked and put in the kernels' terms."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from nybble.errors import ArgumentError, ArgumentTypeError, ShapeError
+from nybble.pytorch.attention._common import check_choice, check_device
+from nybble.pytorch.attention._problem import UNBOUNDED
+from nybble.pytorch.attention._spans import row_spans
+
+Tensor = torch.Tensor
+Mask = Tensor | Sequence[Tensor] | None
+Window = tuple[int, int] | None
+
+_MASK_TYPES = (
+    "no_mask",
+    "causal",
+    "causal_bottom_right",
+    "padding",
+    "padding_causal",
+    "padding,causal",
+    "causal,padding",
+    "padding_causal_bottom_right",
+    "arbitrary",
+)
+
+
+class Masking(NamedTuple):
+    is_padded: bool
+    is_arbitrary: bool
+    left: int
+    right: int
+    bottom_right: bool
+
+
+def parse_masking(mask_type: str, window: Window, bottom_right: bool | None, is_cached: bool = False) -> Masking:
+    check_choice("attn_mask_type", mask_type, _MASK_TYPES)
+    if window is None:
+        window = UNBOUNDED, UNBOUNDED
+    elif not isinstance(window, tuple | list) or len(window) != 2 or not all(isinstance(n, int) for n in window):
+        raise ArgumentTypeError(f"window_size is {window!r}, expected two integers")
+    elif min(window) < UNBOUNDED:
+        raise ArgumentError(f"window_size is {window!r}, expected (left, right), each -1 or more")
+    left, right = window
+    if "causal" in mask_type:
+        right, bottom_right = 0, is_cached or "bottom_right" in mask_type
+    elif (left, right) == (UNBOUNDED, 0):  # what Transformer Engine fills in for a causal type
+        right = UNBOUNDED
+    return Masking("padding" in mask_type, mask_type == "arbitrary", left, right, bottom_right is not False)
+
+
+def _check_boolean(mask: Tensor, device: torch.device) -> None:
+    check_device("attention_mask", mask, device)
+    if mask.dtype != torch.bool:
+        raise ArgumentTypeError(f"attention_mask is {mask.dtype}, expected torch.bool, with True where it hides")
+
+
+def _check_broadcasts(name: str, tensor: Tensor, shape: Sequence[int | None]) -> None:
+    """A size of None is checked once the lengths are known."""
+    if tensor.ndim != 4 or any(
+        n is not None and size not in (1, n) for size, n in zip(tensor.shape, shape, strict=True)
+    ):
+        expected = ", ".join(["any" if n is None else str(n) for n in shape])
+        raise ShapeError(f"{name} has shape {list(tensor.shape)}, expected one that broadcasts to [{expected}]")
+
+
+def with_arbitrary_mask(bias: Tensor | None, mask: Mask, query: Tensor, shape: Sequence[int | None]) -> Tensor:
+    if not isinstance(mask, Tensor):
+        raise ArgumentTypeError(f"attention_mask is a {type(mask).__name__}, but type 'arbitrary' needs a tensor")
+    _check_boolean(mask, query.device)
+    mask = mask[(None,) * max(4 - mask.ndim, 0)]
+    _check_broadcasts("attention_mask", mask, shape)
+    return torch.where(mask, -torch.inf, query.new_zeros(()) if bias is None else bias)
+
+
+def _default_slopes(heads: int, device: torch.device) -> Tensor:
+    power = 1 << (heads.bit_length() - 1)
+    k = torch.arange(1, heads + 1, dtype=torch.float32, device=device)
+    return torch.exp2(torch.where(k <= power, 2 * k, 2 * (k - power) - 1) * (-4 / power))
+
+
+def score_terms(
+    kind: str, bias: Tensor | None, slopes: Tensor | None, scale: float, query: Tensor, shape: Sequence[int | None]
+) -> tuple[Tensor | None, Tensor | None]:
+    """The bias on the scaled scores, which have `shape`, and ALiBi's slopes."""
+    check_choice("core_attention_bias_type", kind, ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi"))
+    if (bias is not None) != kind.endswith("scale_bias"):
+        came = "None" if bias is None else "given"
+        raise ArgumentError(f"core_attention_bias is {came}, but core_attention_bias_type is {kind!r}")
+    if slopes is not None and kind != "alibi":
+        raise ArgumentError(f"alibi_slopes is given, but core_attention_bias_type is {kind!r}")
+    if bias is not None:
+        check_device("core_attention_bias", bias, query.device)
+        if not bias.is_floating_point():
+            raise ArgumentTypeError(f"core_attention_bias is {bias.dtype}, expected a floating-point type")
+        _check_broadcasts("core_attention_bias", bias, shape)
+        return bias * scale if kind == "pre_scale_bias" else bias, None
+    if kind != "alibi":
+        return None, None
+    heads = query.shape[2]
+    if slopes is None:
+        return None, _default_slopes(heads, query.device)[None]
+    check_device("alibi_slopes", slopes, query.device)
+    if slopes.ndim not in (1, 2) or slopes.shape[-1] != heads:
+        raise ShapeError(f"alibi_slopes has shape {list(slopes.shape)}, expected [{heads}] or [batch, {heads}]")
+    if slopes.requires_grad and torch.is_grad_enabled():
+        raise ArgumentError("alibi_slopes requires a gradient, but slopes are constants: detach it")
+    return None, slopes.reshape(-1, heads).float()
+
+
+class Padding:
+    """Moves the real tokens of each row to its front, wherever a padding mask has left them."""
+
+    def __init__(self, mask: Tensor, x: Tensor) -> None:
+        rows, tokens = x.shape[:2]
+        _check_boolean(mask, x.device)
+        if mask.shape != (rows, 1, 1, tokens):
+            raise ShapeError(f"attention_mask has shape {list(mask.shape)}, expected [{rows}, 1, 1, {tokens}]")
+        hidden = mask[:, 0, 0]
+        self.spans = row_spans(tokens - hidden.sum(1, dtype=torch.int32), tokens)
+        self.order = hidden.to(torch.uint8).argsort(dim=1, stable=True)
+        self.sources = (self.order + self.spans[0, :, None]).flatten()
+
+    def to_front(self, x: Tensor) -> Tensor:
+        return x.flatten(0, 1).index_select(0, self.sources).view(x.shape)
+
+    def to_back(self, x: Tensor) -> Tensor:
+        tokens = torch.arange(self.sources.shape[0], device=x.device)
+        return x.flatten(0, 1).index_select(0, tokens.scatter(0, self.sources, tokens)).view(x.shape)
+
+    def bias_to_front(self, bias: Tensor, dim: int) -> Tensor:
+        if bias.shape[dim] == 1:
+            return bias
+        bias = bias.expand(self.order.shape[0], -1, -1, -1)
+        return bias.gather(dim, self.order[:, None, :, None].transpose(2, dim).expand_as(bias))
+
+
+def paddings(mask: Mask, query: Tensor, key: Tensor) -> tuple[Padding, Padding]:
+    """Those of the queries and of the keys. They are one object if one mask serves both."""
+    if isinstance(mask, tuple | list) and len(mask) == 2:
+        return Padding(mask[0], query), Padding(mask[1], key)
+    if not isinstance(mask, Tensor):
+        raise ArgumentError(
+            f"attention_mask is {'None' if mask is None else 'a ' + type(mask).__name__}, but a padding type needs a "
+            "mask, a (query, key) pair of masks, or cu_seqlens_q"
+        )
+    if query.shape[1] != key.shape[1]:
+        raise ShapeError(
+            f"attention_mask is one mask for {query.shape[1]} queries and {key.shape[1]} keys, expected two"
+        )
+    padding = Padding(mask, query)
+    return padding, padding

@@ -8,25 +8,26 @@ namespace {
 
 constexpr const char* kOp = "parallel_cross_entropy";
 
-Targets targets_of(const Array& logits, nb::handle classes, std::int64_t ignored, float smoothing) {
-  return {integers_of<const std::int64_t>(kOp, "target", classes, logits.view().device), ignored, smoothing};
+CrossEntropyTargets targets_of(const Array& logits, nb::handle classes, std::int64_t ignored, float smoothing,
+                               bool mean) {
+  return {integers_of<const std::int64_t>(kOp, "target", classes, logits.object()), ignored, smoothing, mean};
 }
 
-nb::tuple forward(nb::handle logits_object, nb::handle classes, std::int64_t ignored, float smoothing) {
+nb::tuple forward(nb::handle logits_object, nb::handle classes, std::int64_t ignored, float smoothing, bool mean) {
   const Array logits(kOp, "inp", logits_object);
-  const Targets targets = targets_of(logits, classes, ignored, smoothing);
+  const CrossEntropyTargets targets = targets_of(logits, classes, ignored, smoothing, mean);
   Call call(logits);
   const CrossEntropyResult result =
       call.run([&](const Context& ctx) { return cross_entropy(ctx, logits.view(), targets); });
   return nb::make_tuple(call.wrap(result.losses), call.wrap(result.normalizers));
 }
 
-nb::object backward(nb::handle logits_object, nb::handle classes, std::int64_t ignored, float smoothing,
+nb::object backward(nb::handle logits_object, nb::handle classes, std::int64_t ignored, float smoothing, bool mean,
                     nb::handle normalizers_object, nb::handle grad_object) {
   const Array logits(kOp, "inp", logits_object);
   const Array normalizers(kOp, "normalizers", normalizers_object);
   const Array grad(kOp, "the gradient of the losses", grad_object);
-  const Targets targets = targets_of(logits, classes, ignored, smoothing);
+  const CrossEntropyTargets targets = targets_of(logits, classes, ignored, smoothing, mean);
   return Call(logits).result_of([&](const Context& ctx) {
     return cross_entropy_backward(ctx, logits.view(), targets, normalizers.view(), grad.view());
   });

@@ -11,12 +11,14 @@ struct CrossEntropyJob {
   /// their last tokens cut off needs no copy.
   Matrix logits;
   Index outer_stride = 0;
-  Targets targets;
-  float* losses = nullptr;  ///< or their gradient
+  CrossEntropyTargets targets;
+  float* losses = nullptr;  ///< one a token; in the backward pass, the gradient of those or of their mean
+  float* mean = nullptr;    ///< where the forward pass is to leave one
   float* normalizers = nullptr;
   Matrix grad_logits;  ///< contiguous; with no data in the forward pass
 
   [[nodiscard]] Index tokens() const { return std::ssize(targets.classes); }
+  [[nodiscard]] Index normalizer_count() const { return 2 * tokens() + (targets.mean ? 1 : 0); }
   [[nodiscard]] bool is_backward() const { return grad_logits.data != nullptr; }
   [[nodiscard]] const std::byte* row(Index token) const {
     return logits.at(token % logits.rows, token / logits.rows * outer_stride);

@@ -2,6 +2,7 @@
 #include "core/cross_entropy.h"
 
 #include <cmath>
+#include <numeric>
 
 #include "cpu/parallel.h"
 #include "cpu/targets.h"
@@ -79,7 +80,7 @@ HWY_INLINE void gradient_of_token(const CrossEntropyJob& job, Index token, Index
   const T* x = pointer_cast<const T>(job.row(token));
   T* out = pointer_cast<T>(job.grad_logits.at(token, 0));
   const Index classes = job.logits.cols;
-  const float grad = job.losses[token];
+  const float grad = job.targets.mean ? job.losses[0] / job.normalizers[2 * job.tokens()] : job.losses[token];
   const F32s largest = splat(job.normalizers[2 * token]);
   const F32s factor = splat(grad / job.normalizers[2 * token + 1]);
   const F32s shared = splat(-grad * job.targets.smoothing / static_cast<float>(classes));
@@ -131,6 +132,13 @@ void cross_entropy_pass(const Context& ctx, const CrossEntropyJob& job) {
   auto* kernel = NYBBLE_KERNEL(run_token);
   parallel_for(threads_for(ctx, 0.3 * static_cast<double>(job.tokens() * (classes + 256))), job.tokens(),
                [&](Index token, int) { kernel(job, token); });
+  if (job.mean != nullptr) {
+    const DefaultFloatMode mode;
+    const auto counted = static_cast<double>(
+        std::max<Index>(job.tokens() - std::ranges::count(job.targets.classes, job.targets.ignored), 1));
+    *job.mean = static_cast<float>(std::accumulate(job.losses, job.losses + job.tokens(), 0.0) / counted);
+    job.normalizers[2 * job.tokens()] = static_cast<float>(counted);
+  }
 }
 
 }  // namespace nybble::cpu

@@ -16,13 +16,17 @@ HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 namespace {
 
+constexpr Index kLookAhead = 512;
+
 /// Updates the `count` elements from `at` on, which are at most a vector.
 template <bool kIsAdam>
 HWY_INLINE void update_vector(const UpdateEntry& entry, const UpdateRule& rule, Index at, Index count) {
   const auto load = [&](UpdateEntry::Role role) HWY_ATTR __attribute__((always_inline)) {
     F32s values;
     with_element_type(DType{entry.dtypes[role]}, [&]<class T>(T*) HWY_ATTR __attribute__((always_inline)) {
-      values = load_floats(static_cast<const T*>(entry.tensors[role]) + at, count);
+      const T* x = static_cast<const T*>(entry.tensors[role]) + at;
+      hwy::Prefetch(x + kLookAhead);
+      values = load_floats(x, count);
     });
     return values;
   };

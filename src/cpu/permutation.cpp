@@ -34,12 +34,14 @@ HWY_INLINE void for_each_link(const RowExchange& job, Index token, const Body& b
 bool streams_into(const Matrix& out) { return outgrows_cache(out) && out.cols * size_of(out.dtype) % kCacheLine == 0; }
 
 HWY_INLINE void copy_row(const std::byte* from, Index bytes, std::byte* to, bool streaming) {
-  if (!streaming) {
-    std::memcpy(to, from, bytes);
-    return;
+  const auto* x = pointer_cast<const u8>(from);
+  u8* out = pointer_cast<u8>(to);
+  Index i = 0;
+  for (; i + kChunk <= bytes; i += kChunk) {
+    store_bytes(hn::LoadU(kU8, x + i), out + i, streaming);
   }
-  for (Index i = 0; i < bytes; i += kChunk) {
-    hn::Stream(hn::LoadU(kU8, pointer_cast<const u8>(from + i)), kU8, pointer_cast<u8>(to + i));
+  if (i < bytes) {
+    hn::StoreN(hn::LoadN(kU8, x + i, bytes - i), kU8, out + i, bytes - i);
   }
 }
 

@@ -6,7 +6,8 @@ namespace nybble {
 namespace {
 
 /// Checks the arguments of either pass. `storage` holds a copy of the logits if they need one.
-CrossEntropyJob describe(const Context& ctx, const TensorView& logits, const Targets& targets, Tensor& storage) {
+CrossEntropyJob describe(const Context& ctx, const TensorView& logits, const CrossEntropyTargets& targets,
+                         Tensor& storage) {
   check_values("cross_entropy", "logits", logits, ctx);
   const Shape& shape = logits.shape;
   if (shape.rank() < 1 || shape[-1] == 0 || shape.count(1) != std::ssize(targets.classes)) {
@@ -25,23 +26,26 @@ CrossEntropyJob describe(const Context& ctx, const TensorView& logits, const Tar
 
 }  // namespace
 
-CrossEntropyResult cross_entropy(const Context& ctx, const TensorView& logits, const Targets& targets) {
+CrossEntropyResult cross_entropy(const Context& ctx, const TensorView& logits, const CrossEntropyTargets& targets) {
   Tensor storage;
   CrossEntropyJob job = describe(ctx, logits, targets, storage);
   const Shape leading(std::span(logits.shape.begin(), logits.shape.end() - 1));
-  CrossEntropyResult result{ctx.empty(leading, DType::kFloat32), ctx.empty({job.tokens(), 2}, DType::kFloat32)};
-  job.losses = result.losses.as<float>();
+  const Tensor losses = ctx.empty(leading, DType::kFloat32);
+  CrossEntropyResult result{targets.mean ? ctx.empty({}, DType::kFloat32) : losses,
+                            ctx.empty({job.normalizer_count()}, DType::kFloat32)};
+  job.losses = losses.as<float>();
+  job.mean = targets.mean ? result.losses.as<float>() : nullptr;
   job.normalizers = result.normalizers.as<float>();
   backend::cross_entropy_pass(ctx, job);
   return result;
 }
 
-Tensor cross_entropy_backward(const Context& ctx, const TensorView& logits, const Targets& targets,
+Tensor cross_entropy_backward(const Context& ctx, const TensorView& logits, const CrossEntropyTargets& targets,
                               const TensorView& normalizers, const TensorView& grad_losses) {
   Tensor storage;
   CrossEntropyJob job = describe(ctx, logits, targets, storage);
-  check_state("cross_entropy_backward", "normalizers", normalizers, 2 * job.tokens(), ctx);
-  check_state("cross_entropy_backward", "grad_losses", grad_losses, job.tokens(), ctx);
+  check_state("cross_entropy_backward", "normalizers", normalizers, job.normalizer_count(), ctx);
+  check_state("cross_entropy_backward", "grad_losses", grad_losses, targets.mean ? 1 : job.tokens(), ctx);
   Tensor grad_logits = ctx.empty(logits.shape, logits.dtype);
   job.losses = grad_losses.as<float>();
   job.normalizers = normalizers.as<float>();

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gpus import one_gpu
-from support import DTYPES, assert_same, threads
+from support import DTYPES, assert_same, default_device, threads
 
 import nybble.pytorch as te
 from nybble.errors import ArgumentError, ArgumentTypeError, ShapeError
@@ -58,14 +58,28 @@ def test_masked_and_non_finite_logits_give_what_pytorch_gives(target):
     assert_matches_float64(with_gradient(*extreme), *extreme)
 
 
+def check_the_mean():
+    def ours(logits, target, smoothing):
+        return te.parallel_cross_entropy(logits, target.int(), smoothing, reduce_loss=True, ignore_idx=0)
+
+    def theirs(logits, target, smoothing):
+        return F.cross_entropy(logits.flatten(0, 1), target.flatten(), ignore_index=0, label_smoothing=smoothing)
+
+    logits, classes = problem(2, 140, 11)
+    inputs = logits, classes.clamp_min(0), 0.1
+    torch.testing.assert_close(with_gradient(*inputs, ours), with_gradient(*inputs, theirs))
+    for tokens in (0, 2):
+        assert not any(t.any() for t in with_gradient(logits[:, :tokens], 0 * classes[:, :tokens], 0.1, ours))
+
+
 def test_the_mean_counts_only_tokens_that_are_not_ignored():
-    logits, classes = problem(2, 5, 11)
-    classes = classes.clamp_min(0)
+    check_the_mean()
 
-    mean = te.parallel_cross_entropy(logits, classes.int(), reduce_loss=True, ignore_idx=0)
 
-    torch.testing.assert_close(mean, F.cross_entropy(logits.flatten(0, 1), classes.flatten(), ignore_index=0))
-    assert te.parallel_cross_entropy(logits, 0 * classes, reduce_loss=True, ignore_idx=0) == 0
+@one_gpu
+def test_a_gpu_takes_the_same_mean(gpu):
+    with gpu.active(), default_device(gpu.device):
+        check_the_mean()
 
 
 def test_views_give_the_bits_of_their_copies():
@@ -78,7 +92,7 @@ def test_views_give_the_bits_of_their_copies():
 
 @pytest.mark.cpu_only
 def test_threads_and_a_gradient_that_bypasses_the_cache_change_no_bit():
-    logits, classes = problem(3, 43, 50257, torch.bfloat16)
+    logits, classes = problem(3, 85, 50257, torch.bfloat16)
 
     with threads(3):
         whole = with_gradient(logits, classes, 0.1)

@@ -143,7 +143,7 @@ def there_and_back(x, probs, mask, rows):
 
 @pytest.mark.cpu_only
 def test_strides_threads_and_results_that_bypass_the_cache_change_no_bit():
-    x, (mask, _) = torch.randn(3100, 2048, dtype=torch.bfloat16), routing(3100, experts=3)
+    x, (mask, _) = torch.randn(3100, 4096, dtype=torch.bfloat16), routing(3100, experts=3)
     probs, rows = torch.rand(mask.shape), 3100
     token, slot = links_of(mask, "mask", rows)
 

@@ -38,15 +38,6 @@ def operator(shapes: Callable[..., Any], mutates: Sequence[str] = ()) -> Callabl
     return decorate
 
 
-def as_bytes(integers: torch.Tensor) -> torch.Tensor:
-    """How a tensor of integers wider than a byte crosses to C++."""
-    return (
-        integers.contiguous().view(-1).view(torch.uint8)
-        if integers.numel()
-        else integers.new_empty(0, dtype=torch.uint8)
-    )
-
-
 def check_values(op: str, name: str, tensor: torch.Tensor, ndim: int | None = None) -> None:
     check_type(name, tensor, torch.Tensor)
     if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):

@@ -12,13 +12,13 @@ import torch
 import torch.nn.functional as F
 
 from nybble import _core
-from nybble.pytorch._operators import as_bytes, operator, refuse_second_derivative
+from nybble.pytorch._operators import operator, refuse_second_derivative
 
 Tensor = torch.Tensor
 
 
 def _empty_map(routing_map: Tensor, *_: Any) -> Tensor:
-    return routing_map.new_empty((*routing_map.shape, 2), dtype=torch.int32)
+    return routing_map.new_empty(*routing_map.shape, 2, dtype=torch.int32)
 
 
 @operator(_empty_map)
@@ -27,8 +27,7 @@ def route_by_mask(mask: Tensor, rows: int, offsets: Tensor | None) -> Tensor:
     if not mask.is_cpu:
         return route_by_mask_with_scans(mask, rows, offsets)
     links = _empty_map(mask)
-    shifts = None if offsets is None else as_bytes(offsets)
-    _core.route_by_mask(as_bytes(mask), mask.shape[1], shifts, rows, as_bytes(links))
+    _core.route_by_mask(mask.contiguous(), mask.shape[1], offsets, rows, links)
     return links
 
 
@@ -51,7 +50,7 @@ def route_by_index(choices: Tensor, rows: int) -> Tensor:
     if not choices.is_cpu:
         return route_by_index_with_scans(choices, rows)
     links = _empty_map(choices)
-    _core.route_by_index(as_bytes(choices), choices.shape[1], rows, as_bytes(links))
+    _core.route_by_index(choices.contiguous(), choices.shape[1], rows, links)
     return links
 
 
@@ -70,27 +69,23 @@ def route_chunks(sizes: Tensor, shifts: Tensor, tokens: int) -> Tensor:
     return F.pad(rows.int()[:, None, None], (0, 1))
 
 
-def _link_bytes(links: Tensor) -> Tensor:
-    return as_bytes(links).view(*links.shape[:2], 8)
-
-
 def _contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
 @operator(lambda tokens, links, rows, weights: tokens.new_empty(rows, tokens.shape[1]))
 def _spread_rows(tokens: Tensor, links: Tensor, rows: int, weights: Tensor | None) -> Tensor:
-    return _core.spread_rows(tokens, _link_bytes(links), rows, _contiguous(weights), None)[0]  # type: ignore[no-any-return]
+    return _core.spread_rows(tokens, links.contiguous(), rows, _contiguous(weights), None)[0]  # type: ignore[no-any-return]
 
 
 @operator(lambda tokens, links, weights, rows: (rows.new_empty(rows.shape), weights.new_empty(weights.shape)))
 def _spread_rows_with_dots(tokens: Tensor, links: Tensor, weights: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    return _core.spread_rows(tokens, _link_bytes(links), len(rows), weights.contiguous(), rows)
+    return _core.spread_rows(tokens, links.contiguous(), len(rows), weights.contiguous(), rows)
 
 
 @operator(lambda rows, links, weights: rows.new_empty(links.shape[0], rows.shape[1]))
 def _combine_rows(rows: Tensor, links: Tensor, weights: Tensor | None) -> Tensor:
-    return _core.combine_rows(rows, _link_bytes(links), _contiguous(weights))  # type: ignore[no-any-return]
+    return _core.combine_rows(rows, links.contiguous(), _contiguous(weights))  # type: ignore[no-any-return]
 
 
 class _Spread(torch.autograd.Function):

@@ -10,7 +10,6 @@ from nybble import _core
 from nybble._arguments import check_integer, check_type, refuse_unless
 from nybble.errors import ShapeError
 from nybble.pytorch._operators import (
-    as_bytes,
     check_integers,
     check_shape,
     check_values,
@@ -24,35 +23,38 @@ Tensor = torch.Tensor
 _OP = "parallel_cross_entropy"
 
 
-def _empty_results(logits: Tensor, target: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return logits.new_empty(target.shape, dtype=torch.float32), logits.new_empty(target.numel(), 2, dtype=torch.float32)
+def _empty_results(logits: Tensor, target: Tensor, ignored: int, smoothing: float, mean: bool) -> tuple[Tensor, Tensor]:
+    losses = logits.new_empty(() if mean else target.shape, dtype=torch.float32)
+    return losses, losses.new_empty(2 * target.numel() + mean)
 
 
 @operator(_empty_results)
-def _cross_entropy(logits: Tensor, target: Tensor, ignored: int, smoothing: float) -> tuple[Tensor, Tensor]:
-    return _core.cross_entropy(logits, as_bytes(target), ignored, smoothing)
+def _cross_entropy(logits: Tensor, target: Tensor, ignored: int, smoothing: float, mean: bool) -> tuple[Tensor, Tensor]:
+    return _core.cross_entropy(logits, target.contiguous(), ignored, smoothing, mean)
 
 
 @operator(lambda logits, *_: logits.new_empty(logits.shape))
 def _cross_entropy_backward(
-    logits: Tensor, target: Tensor, ignored: int, smoothing: float, normalizers: Tensor, grad: Tensor
+    logits: Tensor, target: Tensor, ignored: int, smoothing: float, mean: bool, normalizers: Tensor, grad: Tensor
 ) -> Tensor:
-    return _core.cross_entropy_backward(logits, as_bytes(target), ignored, smoothing, normalizers, grad.contiguous())  # type: ignore[no-any-return]
+    return _core.cross_entropy_backward(
+        logits, target.contiguous(), ignored, smoothing, mean, normalizers, grad.contiguous()
+    )  # type: ignore[no-any-return]
 
 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, target: Tensor, ignored: int, smoothing: float) -> Tensor:
-        losses, normalizers = _cross_entropy(logits, target, ignored, smoothing)
+    def forward(ctx: Any, logits: Tensor, target: Tensor, ignored: int, smoothing: float, mean: bool) -> Tensor:
+        losses, normalizers = _cross_entropy(logits, target, ignored, smoothing, mean)
         ctx.save_for_backward(logits, target, normalizers)
-        ctx.ignored, ctx.smoothing = ignored, smoothing
+        ctx.options = ignored, smoothing, mean
         return losses
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative(_OP)
         logits, target, normalizers = ctx.saved_tensors
-        return _cross_entropy_backward(logits, target, ctx.ignored, ctx.smoothing, normalizers, grad), None, None, None
+        return _cross_entropy_backward(logits, target, *ctx.options, normalizers, grad), None, None, None, None
 
 
 def parallel_cross_entropy(
@@ -85,6 +87,4 @@ def parallel_cross_entropy(
     if dist_process_group is not None:
         check_type("dist_process_group", dist_process_group, torch.distributed.ProcessGroup)
         refuse_unless(_OP, "the size of dist_process_group", dist_process_group.size(), 1)
-    target = target.long()
-    losses: Tensor = _CrossEntropy.apply(inp, target, ignore_idx, float(label_smoothing))
-    return losses.sum() / (target != ignore_idx).count_nonzero().clamp_min(1) if reduce_loss else losses
+    return _CrossEntropy.apply(inp, target.long(), ignore_idx, float(label_smoothing), bool(reduce_loss))  # type: ignore[no-any-return]

@@ -15,21 +15,23 @@ inline constexpr Index kCacheLine = 64;
 
 /// Whether a contiguous result is large enough that reading its memory into the cache, only to evict it, is a loss.
 HWY_INLINE bool outgrows_cache(const Matrix& out) {
-  return out.rows * out.cols * size_of(out.dtype) >= Index{12} << 20;
+  return out.rows * out.cols * size_of(out.dtype) >= Index{24} << 20;
 }
 
-/// Stores two vectors of floats as `T`. With `streaming` they bypass the cache, and `out` must be aligned to a vector.
+/// With `streaming` they bypass the cache, and `out` must be aligned to a vector.
+HWY_INLINE void store_bytes(U8s bytes, void* out, bool streaming) {
+  streaming ? hn::Stream(bytes, kU8, static_cast<u8*>(out)) : hn::StoreU(bytes, kU8, static_cast<u8*>(out));
+}
+
+/// The same for two vectors of floats, rounded to `T`.
 template <class T>
 HWY_INLINE void store_pair(F32s low, F32s high, T* out, bool streaming) {
-  const auto store = [&](auto bytes, u8* to) HWY_ATTR {
-    streaming ? hn::Stream(hn::BitCast(kU8, bytes), kU8, to) : hn::StoreU(hn::BitCast(kU8, bytes), kU8, to);
-  };
   if constexpr (hwy::IsSame<T, float>()) {
-    store(low, pointer_cast<u8>(out));
-    store(high, pointer_cast<u8>(out + kLanes));
+    store_bytes(hn::BitCast(kU8, low), out, streaming);
+    store_bytes(hn::BitCast(kU8, high), out + kLanes, streaming);
   } else {
-    store(hn::Combine(kU16, hn::BitCast(kHalfU16, narrow<T>(high)), hn::BitCast(kHalfU16, narrow<T>(low))),
-          pointer_cast<u8>(out));
+    const U16s both = hn::Combine(kU16, hn::BitCast(kHalfU16, narrow<T>(high)), hn::BitCast(kHalfU16, narrow<T>(low)));
+    store_bytes(hn::BitCast(kU8, both), out, streaming);
   }
 }
 

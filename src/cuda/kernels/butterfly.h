@@ -5,6 +5,10 @@
 
 namespace nybble::cuda {
 
+struct Plus {
+  NYBBLE_DEVICE float operator()(float a, float b) const { return a + b; }
+};
+
 /// Folds `value` over each aligned group of `kLanes` lanes with a commutative `join`, and gives all of them the result.
 template <int kLanes, class Join>
 NYBBLE_DEVICE float fold_lanes(float value, Join join) {

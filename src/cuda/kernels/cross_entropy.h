@@ -51,10 +51,10 @@ NYBBLE_DEVICE void loss_of_token(const CrossEntropyConfig::Arguments& arguments,
     largest = raised;
   });
   auto* slots = reinterpret_cast<float*>(shared_memory());
-  const auto plus = [](float a, float b) { return a + b; };
+
   const float overall = fold_block(largest, slots, [](float a, float b) { return numerics::larger(a, b); });
-  sum = fold_block(sum * numerics::exponential(largest - overall), slots + kThreads / kWarp, plus);
-  total = fold_block(total, slots + 2 * (kThreads / kWarp), plus);
+  sum = fold_block(sum * numerics::exponential(largest - overall), slots + kThreads / kWarp, Plus{});
+  total = fold_block(total, slots + 2 * (kThreads / kWarp), Plus{});
   if (thread_index() == 0) {
     const bool is_class = target >= 0 && target < row.cols;
     const float chosen = is_class ? load_value<kDType>(row, 0, target) : numerics::from_bits(numerics::kNanBits);
@@ -71,7 +71,8 @@ NYBBLE_DEVICE void loss_of_token(const CrossEntropyConfig::Arguments& arguments,
 template <int kDType>
 NYBBLE_DEVICE void gradient_of_token(const CrossEntropyConfig::Arguments& arguments, const PlainView& row, i64 target,
                                      void* out) {
-  const float grad = arguments.losses[block_index()];
+  const float grad = arguments.is_mean != 0 ? arguments.losses[0] / arguments.normalizers[2 * arguments.tokens]
+                                            : arguments.losses[block_index()];
   const float largest = arguments.normalizers[2 * block_index()];
   const float factor = grad / arguments.normalizers[2 * block_index() + 1];
   const float shared = -grad * arguments.smoothing / static_cast<float>(row.cols);
@@ -87,15 +88,31 @@ NYBBLE_DEVICE void gradient_of_token(const CrossEntropyConfig::Arguments& argume
   });
 }
 
+NYBBLE_DEVICE void mean_of_losses(const CrossEntropyConfig::Arguments& arguments) {
+  float sum = 0;
+  float counted = 0;
+  for (i64 token = thread_index(); token < arguments.tokens; token += kThreads) {
+    sum += arguments.losses[token];
+    counted += arguments.targets[token] != arguments.ignored ? 1.0F : 0.0F;
+  }
+  auto* slots = reinterpret_cast<float*>(shared_memory());
+  sum = fold_block(sum, slots, Plus{});
+  counted = numerics::larger(fold_block(counted, slots + kThreads / kWarp, Plus{}), 1.0F);
+  if (thread_index() == 0) {
+    *arguments.mean = sum / counted;
+    arguments.normalizers[2 * arguments.tokens] = counted;
+  }
+}
+
 template <CrossEntropyConfig kConfig>
-NYBBLE_DEVICE void cross_entropy(const CrossEntropyConfig::Arguments& arguments) {
+NYBBLE_DEVICE void run_token(const CrossEntropyConfig::Arguments& arguments) {
   constexpr int kDType = kConfig.dtype;
   const i64 token = block_index();
   const i64 offset =
       token / arguments.inner_tokens * arguments.outer_stride + token % arguments.inner_tokens * arguments.inner_stride;
   const PlainView row{static_cast<u8*>(arguments.logits) + offset * element_bytes(kDType), 1, arguments.classes, 0, 1};
   const i64 target = arguments.targets[token];
-  if constexpr (kConfig.backward != 0) {
+  if constexpr (kConfig.operation == CrossEntropyConfig::kGradients) {
     u8* out = static_cast<u8*>(arguments.grad_logits) + token * row.cols * element_bytes(kDType);
     if (target != arguments.ignored) {
       gradient_of_token<kDType>(arguments, row, target, out);
@@ -108,6 +125,15 @@ NYBBLE_DEVICE void cross_entropy(const CrossEntropyConfig::Arguments& arguments)
     loss_of_token<kDType>(arguments, row, target);
   } else if (thread_index() == 0) {
     arguments.losses[token] = arguments.normalizers[2 * token] = arguments.normalizers[2 * token + 1] = 0;
+  }
+}
+
+template <CrossEntropyConfig kConfig>
+NYBBLE_DEVICE void cross_entropy(const CrossEntropyConfig::Arguments& arguments) {
+  if constexpr (kConfig.operation == CrossEntropyConfig::kMean) {
+    mean_of_losses(arguments);
+  } else {
+    run_token<kConfig>(arguments);
   }
 }
 

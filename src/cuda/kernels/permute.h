@@ -77,7 +77,7 @@ NYBBLE_DEVICE void spread_with_dots(const PermuteConfig::Arguments& arguments, i
         dot += values[i] * others[i];
       }
     }
-    dot = fold_lanes<kWarp>(dot, [](float a, float b) { return a + b; });
+    dot = fold_lanes<kWarp>(dot, Plus{});
     if (lane == 0) {
       arguments.dots[at] = dot;
       arguments.reached[row] = 1;

@@ -39,11 +39,14 @@ struct CrossEntropyConfig {
   static constexpr const char* kKernel = "cross_entropy";
   static constexpr const char* kType = "CrossEntropyConfig";
   static constexpr int kSharedBytes = 3 * 4 * (kThreads / 32);
+  static constexpr int kLosses = 0;     ///< a block for each token
+  static constexpr int kGradients = 1;  ///< likewise
+  static constexpr int kMean = 2;       ///< one block
+  int operation;
   int dtype;
-  int backward;
 
-  /// A block takes a token.
   struct Arguments {
+    i64 tokens;
     void* logits;
     i64 classes;
     i64 inner_tokens;
@@ -52,7 +55,9 @@ struct CrossEntropyConfig {
     const i64* targets;
     i64 ignored;
     float smoothing;
-    float* losses;  ///< or their gradient
+    int is_mean;
+    float* losses;  ///< or the gradient of those or of their mean
+    float* mean;
     float* normalizers;
     void* grad_logits;
   };

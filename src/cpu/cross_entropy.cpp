@@ -87,15 +87,16 @@ HWY_INLINE void gradient_of_token(const CrossEntropyJob& job, Index token, Index
   const auto gradient = [&](F32s logits) HWY_ATTR { return hn::MulAdd(exponential(logits - largest), factor, shared); };
   const auto fill_unaligned = [&](Index col, Index end) HWY_ATTR {
     for (; col < end; col += kLanes) {
-      store_floats(gradient(load_floats(x + col, end - col)), out + col, end - col);
+      store_pair({gradient(load_floats(x + col, end - col)), hn::Zero(kF32)}, out + col, std::min(end - col, kLanes));
     }
   };
 
   const bool streaming = outgrows_cache(job.grad_logits);
   Index col = streaming ? std::min<Index>(-std::bit_cast<std::uintptr_t>(out) % kCacheLine / sizeof(T), classes) : 0;
   fill_unaligned(0, col);
-  for (; col + 2 * kLanes <= classes; col += 2 * kLanes) {
-    store_pair(gradient(load_floats(x + col)), gradient(load_floats(x + col + kLanes)), out + col, streaming);
+  for (; col + kPair <= classes; col += kPair) {
+    const Pair logits = load_pair(x + col);
+    stream_pair({gradient(logits.low), gradient(logits.high)}, out + col, streaming);
   }
   fill_unaligned(col, classes);
   store_floats(gradient(load_floats(x + target, 1)) - splat(grad * (1 - job.targets.smoothing)), out + target, 1);

@@ -10,28 +10,29 @@
 #define HWY_TARGET_INCLUDE "cpu/optimizer.cpp"
 #include <hwy/foreach_target.h>
 
-#include "cpu/simd/vectors-inl.h"
+#include "cpu/simd/pairs-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 namespace {
 
+/// Elements. The hardware alone does not keep this many streams fed across the ends of pages.
 constexpr Index kLookAhead = 512;
 
 /// Updates the `count` elements from `at` on, which are at most a vector.
 template <bool kIsAdam>
 HWY_INLINE void update_vector(const UpdateEntry& entry, const UpdateRule& rule, Index at, Index count) {
-  const auto load = [&](UpdateEntry::Role role) HWY_ATTR __attribute__((always_inline)) {
+  const auto load = [&](UpdateEntry::Role role) NYBBLE_LAMBDA {
     F32s values;
-    with_element_type(DType{entry.dtypes[role]}, [&]<class T>(T*) HWY_ATTR __attribute__((always_inline)) {
+    with_element_type(DType{entry.dtypes[role]}, [&]<class T>(T*) NYBBLE_LAMBDA {
       const T* x = static_cast<const T*>(entry.tensors[role]) + at;
       hwy::Prefetch(x + kLookAhead);
       values = load_floats(x, count);
     });
     return values;
   };
-  const auto store = [&](UpdateEntry::Role role, F32s values) HWY_ATTR __attribute__((always_inline)) {
-    with_element_type(DType{entry.dtypes[role]}, [&]<class T>(T*) HWY_ATTR __attribute__((always_inline)) {
+  const auto store = [&](UpdateEntry::Role role, F32s values) NYBBLE_LAMBDA {
+    with_element_type(DType{entry.dtypes[role]}, [&]<class T>(T*) NYBBLE_LAMBDA {
       store_floats(values, static_cast<T*>(entry.tensors[role]) + at, count);
     });
   };

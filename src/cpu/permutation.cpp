@@ -1,9 +1,8 @@
-// Both directions go token by token, so a token's own row crosses the memory bus once however many links it has.
-#include "core/permutation.h"
-
+// Rows are short and lie far apart, so each kernel prefetches the next one while it works on this one.
 #include <vector>
 
 #include "cpu/parallel.h"
+#include "cpu/permute_jobs.h"
 #include "cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -16,135 +15,124 @@ HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 namespace {
 
-/// Calls `body(row, index of its weight)` for each link of `token` that leads somewhere.
-template <class Body>
-HWY_INLINE void for_each_link(const RowExchange& job, Index token, const Body& body) {
-  const Index slots = job.routes.slots;
-  const bool reads_slots = job.weights != nullptr || job.dots != nullptr;
-  for (const Link link : std::span(job.routes.links + token * slots, slots)) {
-    if (link.slot < 0) {
-      return;
-    }
-    if (link.row >= 0 && link.row < job.rows.rows && (link.slot < slots || !reads_slots)) {
-      body(Index{link.row}, token * slots + link.slot);
-    }
+HWY_INLINE void copy_row(const std::byte* from, Index bytes, std::byte* to, bool streaming) {
+  if (!streaming) {
+    std::memcpy(to, from, bytes);
+    return;
+  }
+  for (Index i = 0; i < bytes; i += kChunk) {
+    store_bytes(hn::LoadU(kU8, pointer_cast<const u8>(from + i)), to + i, true);
   }
 }
 
-bool streams_into(const Matrix& out) { return outgrows_cache(out) && out.cols * size_of(out.dtype) % kCacheLine == 0; }
+template <class T>
+HWY_INLINE Pair load_up_to(const T* x, Index count) {
+  return count == kPair ? load_pair(x) : Pair{load_floats(x, count), load_floats(x + kLanes, count - kLanes)};
+}
 
-HWY_INLINE void copy_row(const std::byte* from, Index bytes, std::byte* to, bool streaming) {
-  const auto* x = pointer_cast<const u8>(from);
-  u8* out = pointer_cast<u8>(to);
-  Index i = 0;
-  for (; i + kChunk <= bytes; i += kChunk) {
-    store_bytes(hn::LoadU(kU8, x + i), out + i, streaming);
-  }
-  if (i < bytes) {
-    hn::StoreN(hn::LoadN(kU8, x + i, bytes - i), kU8, out + i, bytes - i);
+template <class T>
+HWY_INLINE void prefetch_pair(const T* x) {
+#pragma GCC unroll 2
+  for (Index i = 0; i < kPair; i += kCacheLine / Index{sizeof(T)}) {
+    hwy::Prefetch(x + i);
   }
 }
 
 /// Writes `x * weight`, and returns the product of `x` and `other`, which is 0 without `kDot`.
 template <bool kDot, class T>
-HWY_INLINE float scale_row(const T* x, Index cols, float weight, const T* other, T* out, bool streaming) {
-  const F32s factor = hn::Set(kF32, weight);
-  F32s sums[2] = {hn::Zero(kF32), hn::Zero(kF32)};
+HWY_INLINE float scale_row(const T* x, Index cols, float weight, const T* other, const T* upcoming, T* out,
+                           bool streaming) {
+  Pair sums = pair_of(0);
+  const auto step = [&](Index col, Index count) NYBBLE_LAMBDA {
+    const Pair values = load_up_to(x + col, count);
+    if constexpr (kDot) {
+      sums = mul_add(values, load_up_to(other + col, count), sums);
+    }
+    return values * pair_of(weight);
+  };
   Index col = 0;
-  for (; col + 2 * kLanes <= cols; col += 2 * kLanes) {
-    const F32s low = load_floats(x + col);
-    const F32s high = load_floats(x + col + kLanes);
-    store_pair(low * factor, high * factor, out + col, streaming);
-    if constexpr (kDot) {
-      sums[0] = hn::MulAdd(low, load_floats(other + col), sums[0]);
-      sums[1] = hn::MulAdd(high, load_floats(other + col + kLanes), sums[1]);
-    }
+  for (; col + kPair <= cols; col += kPair) {
+    prefetch_pair(upcoming + col);
+    stream_pair(step(col, kPair), out + col, streaming);
   }
-  for (; col < cols; col += kLanes) {
-    const F32s values = load_floats(x + col, cols - col);
-    store_floats(values * factor, out + col, cols - col);
-    if constexpr (kDot) {
-      sums[0] = hn::MulAdd(values, load_floats(other + col, cols - col), sums[0]);
-    }
+  if (col < cols) {
+    store_pair(step(col, cols - col), out + col, cols - col);
   }
-  return hn::ReduceSum(kF32, sums[0] + sums[1]);
+  return hn::ReduceSum(kF32, sums.low + sums.high);
 }
 
-void spread_tokens(const RowExchange& job, Index first, Index end, u8* reached) {
+void spread_moves(const RowExchange& job, std::span<const Move> moves, bool streaming) {
   const Index cols = job.tokens.cols;
-  const bool streaming = streams_into(job.rows);
-  if (job.dots != nullptr) {
-    std::fill(job.dots + first * job.routes.slots, job.dots + end * job.routes.slots, 0.0F);
-  }
-  with_element_type(job.tokens.dtype, [&]<class T>(T*) HWY_ATTR {
-    for (Index token = first; token < end; ++token) {
-      const T* x = pointer_cast<const T>(job.tokens.at(token, 0));
-      for_each_link(job, token, [&](Index row, Index at) HWY_ATTR {
-        T* out = pointer_cast<T>(job.rows.at(row, 0));
-        const float weight = job.weights != nullptr ? job.weights[at] : 1;
-        if (job.dots != nullptr) {
-          job.dots[at] =
-              scale_row<true>(x, cols, weight, pointer_cast<const T>(job.dot_with.at(row, 0)), out, streaming);
-        } else if (job.weights != nullptr) {
-          scale_row<false>(x, cols, weight, x, out, streaming);
-        } else {
-          copy_row(job.tokens.at(token, 0), cols * Index{sizeof(T)}, job.rows.at(row, 0), streaming);
+  const Index row_bytes = cols * size_of(job.tokens.dtype);
+  for (const Move& move : moves) {
+    std::byte* out = job.rows.at(move.row, 0);
+    if (move.token == Move::kNoToken) {
+      std::memset(out, 0, row_bytes);
+    } else if (job.weights == nullptr && job.dots == nullptr) {
+      copy_row(job.tokens.at(move.token, 0), row_bytes, out, streaming);
+    } else {
+      const Move next = &move == &moves.back() ? move : (&move)[1];
+      with_element_type(job.tokens.dtype, [&]<class T>(T*) NYBBLE_LAMBDA {
+        const auto row = [](const Matrix& x, Index index) { return pointer_cast<const T>(x.at(index, 0)); };
+        const T* x = row(job.tokens, move.token);
+        if (job.dots == nullptr) {
+          const T* upcoming = row(job.tokens, std::max<Index>(next.token, 0));
+          scale_row<false>(x, cols, weight_of(job, move), x, upcoming, pointer_cast<T>(out), streaming);
+          return;
         }
-        reached[row] = 1;
+        job.dots[move.token * job.routes.slots + move.slot] =
+            scale_row<true>(x, cols, weight_of(job, move), row(job.dot_with, move.row), row(job.dot_with, next.row),
+                            pointer_cast<T>(out), streaming);
       });
     }
-  });
+  }
 }
 
-struct Term {
-  const std::byte* row;
-  float weight;
-};
-
-/// `terms` is not empty.
 template <class T>
-HWY_INLINE void sum_terms(std::span<const Term> terms, Index cols, T* out, bool streaming) {
-  constexpr Index kVectors = 4;
-  const F32s nothing = hn::Set(kF32, -0.0F);  // unlike +0, it changes no value that is added to it
+HWY_INLINE void sum_terms(std::span<const Term> terms, std::span<const Term> upcoming, Index cols, T* out,
+                          bool streaming) {
+  const auto sum = [&](Index col, Index count) NYBBLE_LAMBDA {
+    Pair sums = pair_of(-0.0F);  // unlike +0, it changes no value that is added to it
+    for (const Term& term : terms) {
+      sums = sums + load_up_to(pointer_cast<const T>(term.row) + col, count) * pair_of(term.weight);
+    }
+    return sums;
+  };
   Index col = 0;
-  for (; col + kVectors * kLanes <= cols; col += kVectors * kLanes) {
-    F32s sums[kVectors] = {nothing, nothing, nothing, nothing};
-    for (const Term& term : terms) {
-#pragma GCC unroll 4
-      for (Index i = 0; i < kVectors; ++i) {
-        sums[i] += load_floats(pointer_cast<const T>(term.row) + col + i * kLanes) * hn::Set(kF32, term.weight);
-      }
+  for (; col + kPair <= cols; col += kPair) {
+    for (const Term& term : upcoming) {
+      prefetch_pair(pointer_cast<const T>(term.row) + col);
     }
-    store_pair(sums[0], sums[1], out + col, streaming);
-    store_pair(sums[2], sums[3], out + col + 2 * kLanes, streaming);
+    stream_pair(sum(col, kPair), out + col, streaming);
   }
-  for (; col < cols; col += kLanes) {
-    F32s sum = nothing;
-    for (const Term& term : terms) {
-      sum += load_floats(pointer_cast<const T>(term.row) + col, cols - col) * hn::Set(kF32, term.weight);
-    }
-    store_floats(sum, out + col, cols - col);
+  if (col < cols) {
+    store_pair(sum(col, cols - col), out + col, cols - col);
   }
 }
 
-/// `scratch` has room for a Term for each slot.
-void combine_tokens(const RowExchange& job, Index first, Index end, void* scratch) {
-  auto* terms = static_cast<Term*>(scratch);
-  const bool streaming = streams_into(job.tokens);
-  const Index row_bytes = job.tokens.cols * size_of(job.tokens.dtype);
-  for (Index token = first; token < end; ++token) {
+/// `scratch` has room for the terms of two tokens.
+void combine_tokens(const RowExchange& job, Index first, Index end, Term* scratch) {
+  const auto terms_of = [&](Index token) {
+    Term* terms = scratch + token % 2 * job.routes.slots;
     std::size_t count = 0;
-    for_each_link(job, token, [&](Index row, Index at) {
-      terms[count++] = {job.rows.at(row, 0), job.weights != nullptr ? job.weights[at] : 1};
-    });
+    if (token < job.routes.tokens) {
+      for_each_move(job, token, [&](Move move) { terms[count++] = {job.rows.at(move.row, 0), weight_of(job, move)}; });
+    }
+    return std::span<const Term>(terms, count);
+  };
+  const bool streaming = streams_by_rows(job.tokens);
+  const Index row_bytes = job.tokens.cols * size_of(job.tokens.dtype);
+  std::span<const Term> upcoming = terms_of(first);
+  for (Index token = first; token < end; ++token) {
+    const std::span<const Term> terms = std::exchange(upcoming, terms_of(token + 1));
     std::byte* out = job.tokens.at(token, 0);
-    if (count == 0) {
+    if (terms.empty()) {
       std::memset(out, 0, row_bytes);
-    } else if (count == 1 && job.weights == nullptr) {
+    } else if (terms.size() == 1 && job.weights == nullptr) {
       copy_row(terms[0].row, row_bytes, out, streaming);
     } else {
-      with_element_type(job.tokens.dtype, [&]<class T>(T*) HWY_ATTR {
-        sum_terms({terms, count}, job.tokens.cols, pointer_cast<T>(out), streaming);
+      with_element_type(job.tokens.dtype, [&]<class T>(T*) NYBBLE_LAMBDA {
+        sum_terms(terms, upcoming, job.tokens.cols, pointer_cast<T>(out), streaming);
       });
     }
   }
@@ -158,38 +146,62 @@ HWY_AFTER_NAMESPACE();
 namespace nybble::cpu {
 namespace {
 
-constexpr Index kTokensAtOnce = 8;
-
 int threads_to_move(const Context& ctx, const RowExchange& job) {
   const Index bytes = (job.tokens.rows + job.rows.rows) * (job.tokens.cols * size_of(job.tokens.dtype) + 256);
   return threads_for(ctx, 0.04 * static_cast<double>(bytes));
 }
 
+/// Calls `body(first, end, thread)` on a few long runs of `count` items, which the caches' own prefetching favours.
+template <class Body>
+void for_each_run(int threads, Index count, const Body& body) {
+  const Index runs = std::min<Index>(threads * std::clamp<Index>(count / (Index{1024} * threads), 1, 8), count);
+  parallel_for(threads, runs,
+               [&](Index run, int thread) { body(count * run / runs, count * (run + 1) / runs, thread); });
+}
+
+/// One move for each row. Streaming stores may go anywhere, so those moves are in the order of the tokens, each of
+/// which is then read from memory once. Other stores are twice as fast in the order of the rows.
+std::vector<Move> moves_of(const RowExchange& job, bool streaming) {
+  std::vector<Move> by_row(job.rows.rows);
+  std::vector<Move> by_token;
+  by_token.reserve(streaming ? by_row.size() : 0);
+  for (Index token = 0; token < job.routes.tokens; ++token) {
+    for_each_move(job, token, [&](Move move) {
+      by_row[move.row] = move;
+      if (streaming) {
+        by_token.push_back(move);
+      }
+    });
+  }
+  for (Index row = 0; row < job.rows.rows; ++row) {
+    by_row[row].row = static_cast<std::int32_t>(row);
+    if (streaming && by_row[row].token == Move::kNoToken) {
+      by_token.push_back(by_row[row]);
+    }
+  }
+  return std::move(streaming ? by_token : by_row);
+}
+
 }  // namespace
 
 void spread_rows(const Context& ctx, const RowExchange& exchange) {
-  const Index tokens = exchange.routes.tokens;
-  const Matrix& rows = exchange.rows;
-  std::vector<std::uint8_t> reached(rows.rows);
-  auto* kernel = NYBBLE_KERNEL(spread_tokens);
-  parallel_for(threads_to_move(ctx, exchange), ceil_div(tokens, kTokensAtOnce), [&](Index index, int) {
-    kernel(exchange, index * kTokensAtOnce, std::min((index + 1) * kTokensAtOnce, tokens), reached.data());
-  });
-  for (Index row = 0; row < rows.rows; ++row) {
-    if (reached[row] == 0) {
-      std::memset(rows.at(row, 0), 0, rows.cols * size_of(rows.dtype));
-    }
+  const bool streaming = streams_by_rows(exchange.rows);
+  const std::vector<Move> moves = moves_of(exchange, streaming);
+  if (exchange.dots != nullptr) {
+    std::fill_n(exchange.dots, exchange.routes.tokens * exchange.routes.slots, 0.0F);
   }
+  auto* kernel = NYBBLE_KERNEL(spread_moves);
+  for_each_run(threads_to_move(ctx, exchange), std::ssize(moves), [&](Index first, Index end, int) {
+    kernel(exchange, std::span(moves).subspan(first, end - first), streaming);
+  });
 }
 
 void combine_rows(const Context& ctx, const RowExchange& exchange) {
-  const Index tokens = exchange.routes.tokens;
   const int threads = threads_to_move(ctx, exchange);
-  const Scratch terms(ctx, threads, exchange.routes.slots * Index{sizeof(HWY_NAMESPACE::Term)});
+  const Scratch terms(ctx, threads, 2 * exchange.routes.slots * Index{sizeof(Term)});
   auto* kernel = NYBBLE_KERNEL(combine_tokens);
-  parallel_for(threads, ceil_div(tokens, kTokensAtOnce), [&](Index index, int thread) {
-    kernel(exchange, index * kTokensAtOnce, std::min((index + 1) * kTokensAtOnce, tokens), terms.of(thread));
-  });
+  for_each_run(threads, exchange.routes.tokens,
+               [&](Index first, Index end, int thread) { kernel(exchange, first, end, terms.of<Term>(thread)); });
 }
 
 }  // namespace nybble::cpu

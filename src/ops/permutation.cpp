@@ -1,5 +1,6 @@
 #include "core/permutation.h"
 
+#include <cstring>
 #include <numeric>
 #include <vector>
 
@@ -70,7 +71,7 @@ void route_by_mask(std::span<const std::uint8_t> mask, std::int64_t experts, std
       links[first + count].slot = static_cast<std::int32_t>(expert);
       count += mask[first + expert] != 0 ? 1 : 0;
     }
-    std::ranges::fill(links.subspan(first + count, experts - count), Link{});
+    std::memset(static_cast<void*>(links.data() + first + count), -1, (experts - count) * sizeof(Link));
     for (const Link link : links.subspan(first, count)) {
       ++next_row[link.slot];
     }

@@ -191,12 +191,13 @@ def test_a_gpus_way_to_make_maps_gives_the_same(tokens, rows):
 
 
 @one_gpu
-def test_a_gpu_matches_the_cpu(gpu):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_gpu_matches_the_cpu(gpu, dtype):
     def run(x, probs, mask):
         return with_gradients(lambda x, probs: there_and_back(x, probs, mask, 60), x, probs)
 
     for tokens, hidden in [(0, 16), (21, 37), (40, 1040)]:
-        inputs = torch.randn(tokens, hidden), torch.rand(tokens, 6), routing(tokens)[0]
+        inputs = torch.randn(tokens, hidden, dtype=dtype), torch.rand(tokens, 6), routing(tokens)[0]
         *actual, grad_probs = gpu.run(run, *inputs)
         *expected, wanted = run(*inputs)
         for pair in zip(actual, expected, strict=True):

@@ -108,6 +108,7 @@ def test_an_optimizer_moves_it_exactly_as_it_moves_a_plain_parameter(make, dtype
         lambda p, d: p.data.sub_(d),
         lambda p, d: p.copy_(p - d),
         lambda p, d: p.data.copy_(p.data - d),
+        lambda p, d: p.detach().view(-1).copy_((p - d).view(-1)),
         lambda p, d: setattr(p, "data", p.data - d),
         lambda p, d: p.copy_(p.clone().sub_(d)),
         lambda p, d: torch.sub(p, d, out=p.data),
@@ -165,6 +166,15 @@ def test_copies_are_quantized_parameters_of_their_own():
     assert copies[1].dtype == torch.bfloat16
     assert holder.to("meta").weight.codes.is_meta
     assert holder.to_empty(device=expected.device).weight.scheme == nybble.scheme("nvfp4")
+
+
+@pytest.mark.cpu_only
+def test_what_goes_around_the_dispatcher_finds_the_codes_or_the_values():
+    weight = Holder().share_memory().weight
+
+    assert weight.is_shared()
+    assert weight.untyped_storage().nbytes() == weight.codes.nbytes
+    assert weight.detach().numpy().tolist() == weight.tolist() == weight.dequantize().tolist()
 
 
 def test_it_works_in_inference_mode_and_trains_afterwards():

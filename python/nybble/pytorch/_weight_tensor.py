@@ -51,7 +51,7 @@ class QuantizedTensor(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     _store: Store
-    _has_gradient = False  # of the parameter whose `.data` this is
+    _has_gradient = False  # of the parameter that this is a view or the `.data` of, when it was taken
     _in_state_dict = False
     _snapshot: Tensor | None = None
 
@@ -139,9 +139,7 @@ class QuantizedTensor(Tensor):
 
     @property
     def data(self) -> Tensor:
-        alias: QuantizedTensor = Tensor.data.__get__(self)  # type: ignore[attr-defined]
-        alias._has_gradient = self._is_being_trained()
-        return alias
+        return Tensor.data.__get__(self)  # type: ignore[attr-defined, no-any-return]
 
     @data.setter
     def data(self, values: Tensor) -> None:
@@ -177,10 +175,24 @@ class QuantizedTensor(Tensor):
         return self._addressable().data_ptr() if self._in_state_dict else super().data_ptr()
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        return self._addressable().untyped_storage() if self._in_state_dict else super().untyped_storage()
+        return (self._addressable() if self._in_state_dict else self.codes).untyped_storage()
+
+    def share_memory_(self) -> QuantizedTensor:
+        """Shares the codes and any master copy. Processes that all update it need `keep_master` first."""
+        for part in (self.codes, self.master):
+            if part is not None:
+                part.share_memory_()  # type: ignore[no-untyped-call]
+        return self
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """A copy of the values."""
+        return _values_of(self.detach()).clone().numpy(force=force)
 
     def tolist(self) -> list[Any]:
         return _values_of(self.detach()).tolist()
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item() if self.ndim == 0 else str(self), format_spec)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return (
@@ -271,14 +283,20 @@ def _outline(store: Store) -> Tensor:
 
 def _view(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     source = args[0]
+
+    def alias(layout: Tensor) -> QuantizedTensor:
+        result = QuantizedTensor(source._store, layout)
+        result._has_gradient = source._is_being_trained()
+        return result
+
     # Autograd gives a view the version counter of its source, and an inference tensor cannot take one.
     leaves_inference = torch.is_inference_mode_enabled() and not source.is_inference()
     with torch.inference_mode(False) if leaves_inference else contextlib.nullcontext():
         if func in (aten.detach.default, aten.alias.default):
-            return QuantizedTensor(source._store, source)
+            return alias(source)
         with torch.utils._python_dispatch._disable_current_modes():
             views = func(source._part_of(_outline(source._store)), *args[1:], **kwargs)
-        return tree_map_only(Tensor, lambda view: QuantizedTensor(source._store, view), views)
+        return tree_map_only(Tensor, alias, views)
 
 
 def _without_decoding(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:

@@ -37,9 +37,8 @@ def _cross_entropy(logits: Tensor, target: Tensor, ignored: int, smoothing: floa
 def _cross_entropy_backward(
     logits: Tensor, target: Tensor, ignored: int, smoothing: float, mean: bool, normalizers: Tensor, grad: Tensor
 ) -> Tensor:
-    return _core.cross_entropy_backward(
-        logits, target.contiguous(), ignored, smoothing, mean, normalizers, grad.contiguous()
-    )  # type: ignore[no-any-return]
+    options = target.contiguous(), ignored, smoothing, mean
+    return _core.cross_entropy_backward(logits, *options, normalizers, grad.contiguous())  # type: ignore[no-any-return]
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -54,7 +53,8 @@ class _CrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative(_OP)
         logits, target, normalizers = ctx.saved_tensors
-        return _cross_entropy_backward(logits, target, *ctx.options, normalizers, grad), None, None, None, None
+        ignored, smoothing, mean = ctx.options
+        return _cross_entropy_backward(logits, target, ignored, smoothing, mean, normalizers, grad), *[None] * 4
 
 
 def parallel_cross_entropy(

@@ -59,7 +59,7 @@ def _in_best_groups(op: str, ranks: Tensor, topk: int, num_groups: int, group_to
             f"{op}: num_groups is {num_groups}, expected it to divide {experts} experts so that {group_topk} groups "
             f"hold at least {topk}"
         )
-    groups = ranks.unflatten(-1, (num_groups, experts // num_groups))
+    groups: Tensor = ranks.unflatten(-1, (num_groups, experts // num_groups))
     strengths = groups.topk(topk // group_topk, sorted=False).values.sum(-1)
     kept = _mask_of(strengths.topk(group_topk, sorted=False).indices, strengths)
     return groups.where(kept[..., None], -torch.inf).flatten(-2)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 
 from nybble._arguments import check_type
 from nybble.errors import ArgumentError, ArgumentTypeError, ShapeError
@@ -98,7 +99,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise ArgumentError(f"zero_grad: set_to_none is {set_to_none}, but set_grad_none was {self.set_grad_none}")
         return next(bool(choice) for choice in (set_to_none, self.set_grad_none, True) if choice is not None)
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None, **unsupported: Any) -> Any:
         """Updates each parameter that has a gradient, and returns what `closure` does.
 

@@ -181,7 +181,7 @@ class QuantizedTensor(Tensor):
         """Shares the codes and any master copy. Processes that all update it need `keep_master` first."""
         for part in (self.codes, self.master):
             if part is not None:
-                part.share_memory_()  # type: ignore[no-untyped-call]
+                part.share_memory_()
         return self
 
     def numpy(self, *, force: bool = False) -> Any:

@@ -7,6 +7,12 @@
 
 namespace nybble::cuda {
 
+template <>
+inline constexpr int kResidentBlocks<PermuteConfig> = 4;
+
+/// Tells the compiler that rows are contiguous, which saves it an address for each element of a run.
+NYBBLE_DEVICE PlainView dense(const PlainView& x) { return {x.data, x.rows, x.cols, x.row_stride, 1}; }
+
 /// Calls `body(row, weight, index of the weight)` for each link of `token` that leads somewhere.
 template <class Body>
 NYBBLE_DEVICE void for_each_link(const PermuteConfig::Arguments& arguments, i64 token, Body body) {
@@ -30,13 +36,13 @@ NYBBLE_DEVICE void store_scaled(const PlainView& out, i64 row, i64 col, const Ru
   for (int i = 0; i < kRun; ++i) {
     scaled[i] = values[i] * weight;
   }
-  store_run<kDType>(out, row, col, scaled);
+  store_run<kDType>(dense(out), row, col, scaled);
 }
 
 template <int kDType>
 NYBBLE_DEVICE void spread_run(const PermuteConfig::Arguments& arguments, i64 token, i64 col) {
   Run values;
-  load_run<kDType>(arguments.tokens, token, col, values);
+  load_run<kDType>(dense(arguments.tokens), token, col, values);
   for_each_link(arguments, token, [&](i64 row, float weight, i64) {
     store_scaled<kDType>(arguments.rows, row, col, values, weight);
     if (col == 0) {
@@ -51,14 +57,14 @@ NYBBLE_DEVICE void combine_run(const PermuteConfig::Arguments& arguments, i64 to
   bool is_first = true;
   for_each_link(arguments, token, [&](i64 row, float weight, i64) {
     Run values;
-    load_run<kDType>(arguments.rows, row, col, values);
+    load_run<kDType>(dense(arguments.rows), row, col, values);
     NYBBLE_UNROLL
     for (int i = 0; i < kRun; ++i) {
       sums[i] = (is_first ? -0.0F : sums[i]) + values[i] * weight;
     }
     is_first = false;
   });
-  store_run<kDType>(arguments.tokens, token, col, sums);
+  store_run<kDType>(dense(arguments.tokens), token, col, sums);
 }
 
 /// A whole warp takes the token, so that all its lanes follow the same links to each shuffle.
@@ -69,8 +75,8 @@ NYBBLE_DEVICE void spread_with_dots(const PermuteConfig::Arguments& arguments, i
     for (i64 col = lane * kRun; col < arguments.tokens.cols; col += kWarp * kRun) {
       Run values;
       Run others;
-      load_run<kDType>(arguments.tokens, token, col, values);
-      load_run<kDType>(arguments.dot_with, row, col, others);
+      load_run<kDType>(dense(arguments.tokens), token, col, values);
+      load_run<kDType>(dense(arguments.dot_with), row, col, others);
       store_scaled<kDType>(arguments.rows, row, col, values, weight);
       NYBBLE_UNROLL
       for (int i = 0; i < kRun; ++i) {
@@ -107,7 +113,7 @@ NYBBLE_DEVICE void permute(const PermuteConfig::Arguments& arguments) {
         spread_with_dots<kDType>(arguments, i, lane);
       } else if (kOperation == PermuteConfig::kClear && i < arguments.rows.rows && arguments.reached[i] == 0) {
         for (i64 col = lane * kRun; col < arguments.rows.cols; col += kWarp * kRun) {
-          store_run<kDType>(arguments.rows, i, col, Run{});
+          store_run<kDType>(dense(arguments.rows), i, col, Run{});
         }
       }
     }

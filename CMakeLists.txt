@@ -16,7 +16,7 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
-include(cmake/Highway.cmake)
+include(cmake/HeaderLibraries.cmake)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 set(nybble_warnings -Wall -Wextra -Wno-missing-field-initializers -Wno-psabi
@@ -25,14 +25,18 @@ set(nybble_warnings -Wall -Wextra -Wno-missing-field-initializers -Wno-psabi
 
 file(GLOB_RECURSE nybble_sources CONFIGURE_DEPENDS src/*.cpp)
 include(cmake/EmbedKernels.cmake)
-add_library(nybble SHARED ${nybble_sources} ${nybble_embedded_kernels})
+file(READ src/ops/gemm/shipped_records.jsonl nybble_shipped_records)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS src/ops/gemm/shipped_records.jsonl)
+configure_file(src/ops/gemm/shipped_records.cpp.in shipped_records.cpp @ONLY)
+add_library(nybble SHARED ${nybble_sources} ${nybble_embedded_kernels} ${PROJECT_BINARY_DIR}/shipped_records.cpp)
 add_library(nybble::nybble ALIAS nybble)
 target_compile_features(nybble PUBLIC cxx_std_20)
 target_include_directories(nybble PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}> PRIVATE src)
 # Contraction would change the bits of numerics/, in users' code too. Without traps, its selects vectorise.
 target_compile_options(nybble PUBLIC -ffp-contract=off PRIVATE -fno-trapping-math -fno-strict-aliasing ${nybble_warnings})
-target_link_libraries(nybble PRIVATE $<BUILD_INTERFACE:nybble_highway> OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+target_link_libraries(nybble PRIVATE $<BUILD_INTERFACE:nybble_highway> $<BUILD_INTERFACE:nybble_json>
+                                     OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 target_compile_definitions(nybble PRIVATE NYBBLE_VERSION="${PROJECT_VERSION}")
 
 install(TARGETS nybble EXPORT nybbleTargets)

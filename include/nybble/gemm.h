@@ -11,7 +11,7 @@ class NYBBLE_API Operand {
   Operand(const TensorView& plain) : plain_(plain) {}                    // NOLINT(google-explicit-constructor)
   Operand(const QuantizedTensor& quantized) : quantized_(&quantized) {}  // NOLINT(google-explicit-constructor)
 
-  /// The transpose of a matrix. Nothing is copied.
+  /// With the last two dimensions exchanged. Nothing is copied.
   [[nodiscard]] Operand transposed() const;
 
   [[nodiscard]] Shape shape() const;

@@ -7,8 +7,10 @@
 #include "nybble/delayed_scaling.h"
 #include "nybble/gemm.h"
 #include "nybble/linear.h"
+#include "nybble/matmul.h"
 #include "nybble/names.h"
 #include "nybble/quantize.h"
 #include "nybble/recipe.h"
 #include "nybble/transfer.h"
+#include "nybble/tuning.h"
 // IWYU pragma: end_exports

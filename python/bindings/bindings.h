@@ -15,6 +15,11 @@ struct Bindings {
   const Bindings* next;
 };
 
+/// For a message, which may quote a path or a line that is not UTF-8.
+inline nb::object to_text(std::string_view message) {
+  return nb::steal(PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "replace"));
+}
+
 /// A seed from Python: an integer, or eight uint8 on the device.
 class Seed {
  public:

@@ -1,29 +1,9 @@
 #include "nybble/gemm.h"
 
-#include "bindings.h"
+#include "operand.h"
 
 namespace nybble::python {
 namespace {
-
-class OperandArray {
- public:
-  OperandArray(const char* name, nb::handle object, bool is_quantized) {
-    if (is_quantized) {
-      quantized_.emplace("linear", object);
-    } else {
-      plain_.emplace("linear", name, object);
-    }
-  }
-
-  // NOLINTBEGIN(bugprone-unchecked-optional-access): the constructor sets one of the two.
-  [[nodiscard]] Operand operand() const { return plain_ ? Operand(plain_->view()) : Operand(quantized_->tensor()); }
-  [[nodiscard]] const Array& array() const { return plain_ ? *plain_ : quantized_->data(); }
-  // NOLINTEND(bugprone-unchecked-optional-access)
-
- private:
-  std::optional<Array> plain_;
-  std::optional<QuantizedArray> quantized_;
-};
 
 void bind(nb::module_& module) {
   using namespace nb::literals;
@@ -31,8 +11,8 @@ void bind(nb::module_& module) {
       "linear",
       [](nb::handle a_object, bool a_is_quantized, nb::handle w_object, bool w_is_quantized, nb::handle bias_object,
          OptionalName out_dtype, std::string_view narrow_cores) {
-        const OperandArray a("a", a_object, a_is_quantized);
-        const OperandArray w("w", w_object, w_is_quantized);
+        const OperandArray a("linear", "a", a_object, a_is_quantized);
+        const OperandArray w("linear", "w", w_object, w_is_quantized);
         const OptionalArray bias("linear", "bias", bias_object);
         const GemmOptions options{bias.view(), parse_optional<DType>("out_dtype", out_dtype),
                                   parse<NarrowCores>("narrow_cores", narrow_cores)};

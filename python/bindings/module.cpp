@@ -10,7 +10,7 @@ NB_MODULE(_core, module) {
   // The classes are defined in Python, so that Python code raises the same ones.
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
     const auto raise = [](const char* type, const nybble::Error& error) {
-      PyErr_SetString(nb::module_::import_("nybble.errors").attr(type).ptr(), error.what());
+      PyErr_SetObject(nb::module_::import_("nybble.errors").attr(type).ptr(), to_text(error.what()).ptr());
     };
     try {
       std::rethrow_exception(thrown);

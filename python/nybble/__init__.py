@@ -1,7 +1,8 @@
 """FP8 and FP4 for transformers. This package needs only NumPy; layers are in `nybble.pytorch`."""
 
-from nybble import cpu, cuda, recipe
+from nybble import cpu, cuda, recipe, tuning
 from nybble._core import __version__
+from nybble._matmul import matmul
 from nybble.errors import ArgumentError, ArgumentTypeError, DeviceError, NybbleError, ShapeError
 from nybble.ops import DelayedScale, amax, decode, encode, linear, quantize, quantize_both
 from nybble.schemes import FORMATS, SCHEMES, Scheme, scheme
@@ -25,8 +26,10 @@ __all__ = [
     "decode",
     "encode",
     "linear",
+    "matmul",
     "quantize",
     "quantize_both",
     "recipe",
     "scheme",
+    "tuning",
 ]

@@ -47,3 +47,23 @@ def draw_seed(like: Array) -> int | Array:
     import numpy as np
 
     return int(np.random.randint(2**63 - 1, dtype=np.int64))  # noqa: NPY002
+
+
+def seed_for(like: Array, seed: int | None, stochastic: bool) -> int | Array:
+    """The user's seed or, if rounding needs one, a fresh one."""
+    if seed is None:
+        return draw_seed(like) if stochastic else 0
+    check_type("seed", seed, int)
+    if not 0 <= seed < 2**64:
+        raise ArgumentError(f"seed is {seed}, expected 0 to 2**64 - 1")
+    return seed
+
+
+def like_array(value: Array | float | None, like: Array) -> Array | None:
+    """A number as a float32 scalar of the kind and device of `like`. Anything else stays as it is."""
+    import numpy as np
+
+    if not isinstance(value, int | float | np.floating):
+        return value
+    array = np.array(value, dtype=np.float32)
+    return like.new_empty(0).float().new_tensor(array) if hasattr(like, "new_tensor") else array

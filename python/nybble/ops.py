@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from nybble import _core, schemes
-from nybble._arguments import Array, check_integer, check_type, draw_seed, dtype_name
-from nybble.errors import ArgumentError
+from nybble._arguments import Array, check_integer, check_type, dtype_name, seed_for
 from nybble.schemes import Scheme
 from nybble.tensor import QuantizedTensor
 
@@ -55,12 +54,7 @@ class DelayedScale:
 
 
 def _options(x: Array, stochastic: bool, seed: int | None, delayed: DelayedScale | None) -> tuple[Array, Array, Array]:
-    if seed is None:
-        seed = draw_seed(x) if stochastic else 0
-    else:
-        check_type("seed", seed, int)
-        if not 0 <= seed < 2**64:
-            raise ArgumentError(f"seed is {seed}, expected 0 to 2**64 - 1")
+    seed = seed_for(x, seed, stochastic)
     if delayed is None:
         return seed, None, None
     check_type("delayed", delayed, DelayedScale)

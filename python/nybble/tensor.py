@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 
 from nybble import _core, schemes
-from nybble._arguments import Array, check_integer, check_type, dtype_name
+from nybble._arguments import Array, check_integer, check_type, dtype_name, like_array
 from nybble.errors import ArgumentTypeError
 from nybble.schemes import Scheme
 
@@ -59,7 +59,7 @@ class QuantizedTensor:
             raise ArgumentTypeError(f"shape is {shape!r}, expected a sequence of integers") from None
         for size in sizes:
             check_integer("a size in shape", size, bits=64)
-        data, scales, global_scale = map(_contiguous, (data, scales, _as_array(global_scale, data)))
+        data, scales, global_scale = map(_contiguous, (data, scales, like_array(global_scale, data)))
         q = cls(
             schemes.scheme(scheme),
             data,
@@ -97,15 +97,6 @@ class QuantizedTensor:
     def __repr__(self) -> str:
         name = next((name for name in schemes.SCHEMES if schemes.scheme(name) == self.scheme), self.scheme)
         return f"QuantizedTensor(shape={self.shape}, scheme={name!r}, axis={self.axis!r}, dtype={self.dtype!r})"
-
-
-def _as_array(value: Array | float | None, like: Array) -> Array | None:
-    import numpy as np
-
-    if not isinstance(value, int | float | np.floating):
-        return value
-    array = np.array(value, dtype=np.float32)
-    return like.new_empty(0).float().new_tensor(array) if hasattr(like, "new_tensor") else array
 
 
 def _contiguous(part: Array) -> Array:

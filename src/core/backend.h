@@ -33,9 +33,6 @@ NYBBLE_BACKEND_FUNCTION(void, global_multiplier, const GlobalScale& global, floa
 NYBBLE_BACKEND_FUNCTION(void, update_delayed_scales, std::span<const DelayedUpdate> updates,
                         const DelayedScaling& settings);
 
-/// Both operands have had a Hadamard transform along the summed dimension, or neither has had one at all.
-NYBBLE_BACKEND_FUNCTION(void, gemm, const Operand& a, const Operand& w, const GemmOptions& options,
-                        const TensorView& out);
 NYBBLE_BACKEND_FUNCTION(void, sum_rows, const TensorView& x, const TensorView& out);
 
 /// What delayed scaling aims an amax at.

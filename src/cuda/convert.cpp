@@ -10,24 +10,15 @@ Index run_count(const PlainView& out) { return out.rows * ceil_div(out.cols, kRu
 }  // namespace
 
 void decode_into(const Queue& queue, const Encoded& q, Scaling scaling, const Matrix& out, bool undo_hadamard) {
-  const ConvertConfig config{kCodes, q.encoding, static_cast<int>(scaling), undo_hadamard ? 1 : 0,
-                             static_cast<int>(out.dtype)};
+  const ConvertConfig config{q.encoding, static_cast<int>(scaling), undo_hadamard ? 1 : 0, static_cast<int>(out.dtype)};
   const bool down = undo_hadamard && q.encoding.line_major == 0;
   queue.launch_threads(config, down ? q.view.lines * (q.view.depth / kRun) : run_count(view_of(out)),
                        {.q = q.view, .out = view_of(out)});
 }
 
-void convert_into(const Queue& queue, const Matrix& x, const Matrix& out) {
-  const ConvertConfig config{.from_dtype = static_cast<int>(x.dtype), .to_dtype = static_cast<int>(out.dtype)};
-  queue.launch_threads(config, run_count(view_of(out)), {.plain = view_of(x), .out = view_of(out)});
-}
-
 void recode_into(const Queue& queue, const Encoded& from, const Encoded& to, bool regrouped) {
-  const ConvertConfig config{.from_dtype = kCodes,
-                             .from = from.encoding,
-                             .to_dtype = kCodes,
-                             .to_format = to.encoding.format,
-                             .regrouped = regrouped ? 1 : 0};
+  const ConvertConfig config{
+      .from = from.encoding, .to_dtype = kCodes, .to_format = to.encoding.format, .regrouped = regrouped ? 1 : 0};
   const PlainView out{to.view.codes, to.view.stored_lines, to.view.stored_depth, to.view.pitch, 1};
   queue.launch_threads(config, run_count(out),
                        {.q = from.view,

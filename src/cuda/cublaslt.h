@@ -3,6 +3,8 @@
 
 #include <compare>
 #include <memory>
+#include <optional>
+#include <vector>
 
 #include "cuda/queue.h"
 
@@ -28,12 +30,17 @@ enum ScaleMode : int {
 };
 // NOLINTEND(readability-identifier-naming,performance-enum-size)
 
+inline DataType type_of(DType dtype) {
+  return dtype == DType::kFloat32 ? CUDA_R_32F : (dtype == DType::kBFloat16 ? CUDA_R_16BF : CUDA_R_16F);
+}
+
 /// All that the choice of a kernel depends on. Every pointer and leading dimension is a multiple of 16 bytes.
 struct LtProblem {
   struct Side {
     DataType type = CUDA_R_32F;
     Index lines = 0;
     Index leading = 0;  ///< in elements
+    Index stride = 0;   ///< between the matrices of a batch
     bool sum_is_contiguous = true;
     bool scaled = false;
     ScaleMode mode = CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F;
@@ -44,9 +51,13 @@ struct LtProblem {
   Side a;
   Side w;
   Index depth = 0;
+  Index batch = 1;
+  bool is_tf32 = false;
   DataType out_type = CUDA_R_32F;
   Index out_leading = 0;
+  Index out_stride = 0;
   bool has_bias = false;  ///< of the output's type, which is then 16-bit
+  bool has_gelu = false;  ///< in its tanh form
   bool alpha_on_device = false;
 
   auto operator<=>(const LtProblem&) const = default;
@@ -58,14 +69,21 @@ struct LtPointers {
   const void* w;
   const void* w_scales;
   const void* bias;
-  const float* alpha;  ///< with a beta of zero at kBetaOffset
+  const float* alpha;  ///< with beta at kBetaOffset
+  const void* c;       ///< laid out as `out` is
   void* out;
 };
 
 class LtKernel;
 
-/// The kernel that cuBLASLt's heuristic picks, or null if it has none. The answer is cached.
-std::shared_ptr<LtKernel> find_lt_kernel(const Queue& queue, const LtProblem& problem);
+/// cublasLtMatmulAlgo_t, which holds for one version of the library.
+using LtAlgorithm = std::array<std::uint64_t, 8>;
+
+/// The kernel with `algorithm`, or else the heuristic's, or null if there is none. The answer is cached.
+std::shared_ptr<LtKernel> find_lt_kernel(const Queue& queue, const LtProblem& problem,
+                                         const std::optional<LtAlgorithm>& algorithm);
+/// The heuristic's ranking. Those that split the sum keep its parts in float32, and add them in a fixed order.
+std::vector<LtAlgorithm> suggest_lt_algorithms(const Queue& queue, const LtProblem& problem);
 /// Returns false if cuBLASLt refuses the kernel after all. It is then not offered again.
 bool run_lt_kernel(const Queue& queue, LtKernel& kernel, const LtPointers& pointers);
 

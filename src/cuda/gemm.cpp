@@ -1,5 +1,6 @@
 // A product: choose a route, stage both operands for it, run it, and finish what it could not fuse.
-#include "core/backend.h"
+#include "cuda/epilogue.h"
+#include "cuda/gemm_solution.h"
 #include "cuda/operand.h"
 
 namespace nybble::cuda {
@@ -7,68 +8,94 @@ namespace {
 
 constexpr Index kLongestSum = Index{1} << 28;  // cuBLASLt is wrong from a leading dimension of 2^31 bytes
 
-DataType type_of(DType dtype) {
-  return dtype == DType::kFloat32 ? CUDA_R_32F : (dtype == DType::kBFloat16 ? CUDA_R_16BF : CUDA_R_16F);
-}
-
-bool is_tensor_wide(const std::optional<Encoded>& owed) {
-  return !owed || (owed->encoding.along_shift == kWhole ? owed->encoding.across_shift == kWhole
-                                                        : owed->encoding.global_per_line == 0);
-}
-
-struct Epilogue {
-  std::optional<Encoded> a;
-  std::optional<Encoded> w;
-  std::optional<TensorView> bias;
-
-  [[nodiscard]] FinishConfig config(int out_dtype) const {
-    return {a ? 1 : 0,
-            a.value_or(Encoded{}).encoding,
-            w ? 1 : 0,
-            w.value_or(Encoded{}).encoding,
-            bias ? static_cast<int>(bias->dtype) : kAbsent,
-            out_dtype};
-  }
-
-  void apply(const Queue& queue, const Matrix& sums, const Matrix& out) const {
-    queue.launch_threads(config(static_cast<int>(out.dtype)), out.rows * ceil_div(out.cols, kRun),
-                         {reinterpret_cast<const float*>(sums.data), sums.row_stride, a.value_or(Encoded{}).view,
-                          w.value_or(Encoded{}).view, bias ? view_of(matrix_of(*bias)) : PlainView{}, view_of(out)});
-  }
-
-  /// The product of two tensor-wide scales, and a zero, for cuBLASLt to take as alpha and beta.
-  [[nodiscard]] Tensor alpha(const Queue& queue) const {
-    Tensor scalars = queue.context().empty({kBetaOffset + 1}, DType::kFloat32);
-    queue.launch_threads(Epilogue{a, w}.config(kAbsent), 1,
-                         {.a = a.value_or(Encoded{}).view, .w = w.value_or(Encoded{}).view, .out = {scalars.data}});
-    return scalars;
-  }
+/// One way to run a product on cuBLASLt. With `direct` it writes the result itself, and otherwise float32 sums.
+struct Attempt {
+  StagedOperand a;
+  StagedOperand w;
+  LtProblem problem;
+  bool direct;
 };
 
-class Product {
+class GpuProduct {
  public:
-  Product(const Queue& queue, const GemmInput& a, const GemmInput& w, const GemmOptions& options, const Matrix& out)
-      : queue_(queue), a_(a), w_(w), options_(options), out_(out), platform_{queue.capability(), cublaslt_version()} {}
+  GpuProduct(const Queue& queue, const GemmCall& call, const JobStack& jobs)
+      : queue_(queue),
+        call_(call),
+        jobs_(jobs),
+        out_(jobs.first.out),
+        a_(call, jobs, true),
+        w_(call, jobs, false),
+        platform_{queue.capability(), cublaslt_version()} {}
 
-  void run() const {
+  void run(const GpuSolution& solution, bool is_forced) const {
     if (a_.depth == 0) {
-      Epilogue{.bias = options_.bias}.apply(queue_, {}, out_);
+      const Tensor sums = new_sums(out_.rows, out_.cols);
+      queue_.zero(sums);
+      Epilogue{call_, jobs_}.apply(queue_, sums);
       return;
     }
-    for (const NarrowCores cores : {options_.narrow_cores, NarrowCores::kNever}) {
-      const Route route = choose_route(a_.route, w_.route, platform_, cores);
-      if (route == Route::kScaledBFloat16) {
-        run_scaled();
-        return;
+    const auto run_with = [&](const std::optional<LtAlgorithm>& algorithm) {
+      return for_each_attempt([&](Attempt& attempt) {
+        const std::shared_ptr<LtKernel> kernel = find_lt_kernel(queue_, attempt.problem, algorithm);
+        return kernel && run_cublaslt(attempt, *kernel);
+      });
+    };
+    if (solution.is_scaled && can_scale()) {
+      run_scaled();
+    } else if (solution.algorithm && run_with(solution.algorithm)) {
+      return;
+    } else if (solution.algorithm && is_forced) {
+      throw ValueError("matmul: cuBLASLt refuses the solution's algorithm for this problem");
+    } else if (!run_with(std::nullopt)) {
+      if (!can_scale()) {
+        throw DeviceError("linear: cuBLASLt has no kernel for ", a_.lines, " x ", a_.depth, " x ", w_.lines);
       }
-      if (try_cublaslt(route, true) || try_cublaslt(route, false)) {
-        return;
-      }
+      run_scaled();
     }
-    throw DeviceError("linear: cuBLASLt has no kernel for ", a_.lines, " x ", a_.depth, " x ", w_.lines);
+  }
+
+  [[nodiscard]] std::vector<Solution> solutions(bool with_algorithms) const {
+    std::vector<LtAlgorithm> algorithms;
+    const bool has_cublaslt = a_.depth == 0 || for_each_attempt([&](const Attempt& attempt) {
+                                algorithms = suggest_lt_algorithms(queue_, attempt.problem);
+                                return !algorithms.empty();
+                              });
+    std::vector<Solution> found;
+    if (has_cublaslt || !can_scale()) {
+      found.push_back(GpuSolution{}.solution());
+    }
+    for (std::size_t i = 1; with_algorithms && i < algorithms.size(); ++i) {  // the first is the heuristic's own
+      found.push_back(GpuSolution{.algorithm = algorithms[i]}.solution());
+    }
+    if (can_scale()) {
+      found.push_back(GpuSolution{.is_scaled = true}.solution());
+    }
+    return found;
   }
 
  private:
+  [[nodiscard]] Route route_for(NarrowCores cores) const { return choose_route(a_.route, w_.route, platform_, cores); }
+  [[nodiscard]] bool can_scale() const { return route_for(NarrowCores::kNever) == Route::kScaledBFloat16; }
+
+  [[nodiscard]] Tensor new_sums(Index rows, Index cols) const {
+    return queue_.context().empty({jobs_.count, rows, round_up(cols, 8)}, DType::kFloat32);
+  }
+
+  /// Best first, until `take` returns true.
+  template <class Take>
+  bool for_each_attempt(const Take& take) const {
+    for (const NarrowCores cores : {call_.narrow_cores, NarrowCores::kNever}) {
+      const Route route = route_for(cores);
+      for (const bool direct : {true, false}) {
+        std::optional<Attempt> attempt = route == Route::kScaledBFloat16 ? std::nullopt : plan(route, direct);
+        if (attempt && take(*attempt)) {
+          return true;
+        }
+      }
+    }
+    return false;
+  }
+
   [[nodiscard]] bool takes_line_scales(Route route) const {
     if (route == Route::kRegroupedFp8) {
       const Scheme rows{.block = Block::row()};
@@ -78,48 +105,49 @@ class Product {
                                        w_.route.scheme->block == Block::tensor());
   }
 
-  /// cuBLASLt has no float32 bias, and older versions get a bias wrong for a single row.
-  [[nodiscard]] bool can_fuse_bias() const {
-    const std::optional<TensorView>& bias = options_.bias;
-    return !bias || (bias->dtype == out_.dtype && out_.dtype != DType::kFloat32 && bias->is_contiguous() &&
-                     is_aligned(bias->data) && out_.rows > 1);
-  }
-
-  /// With `direct` cuBLASLt writes the result itself, and otherwise float32 sums. Returns false if it cannot.
-  [[nodiscard]] bool try_cublaslt(Route route, bool direct) const {
-    StagedOperand a(a_, route, takes_line_scales(route));
-    StagedOperand w(w_, route, takes_line_scales(route));
-    LtProblem problem{a.side, w.side, a.depth};
+  [[nodiscard]] std::optional<Attempt> plan(Route route, bool direct) const {
+    const StagedOperand a(a_, route, takes_line_scales(route));
+    const StagedOperand w(w_, route, takes_line_scales(route));
+    LtProblem problem{a.side, w.side, a.depth, jobs_.count, route == Route::kTf32};
     if (route != Route::kBlockFp8) {
       problem.a.lines = a_.lines;  // only that route's scales depend on the padded count
       problem.w.lines = std::min(problem.w.lines, round_up(w_.lines, 8));
     }
-    const bool fits =
-        problem.a.lines == out_.rows && problem.w.lines == out_.cols && out_.cols % 8 == 0 && is_aligned(out_.data);
-    if (direct && !(fits && can_fuse_bias() && is_tensor_wide(a.owed) && is_tensor_wide(w.owed))) {
-      return false;
+    if (!direct) {
+      problem.out_leading = round_up(problem.w.lines, 8);
+      problem.out_stride = jobs_.count > 1 ? problem.a.lines * problem.out_leading : 0;
+      return Attempt{a, w, problem, false};
     }
-    problem.out_type = direct ? type_of(out_.dtype) : CUDA_R_32F;
-    problem.out_leading = round_up(problem.w.lines, 8);
-    problem.has_bias = direct && options_.bias;
-    problem.alpha_on_device = direct && (a.owed || w.owed);
-    const std::shared_ptr<LtKernel> kernel = find_lt_kernel(queue_, problem);
-    if (!kernel) {
-      return false;
+    if (problem.a.lines != out_.rows || problem.w.lines != out_.cols ||
+        !Epilogue{call_, jobs_, a.owed, w.owed}.fits_cublaslt()) {
+      return std::nullopt;
     }
+    problem.out_type = type_of(out_.dtype);
+    problem.out_leading = out_.row_stride;
+    problem.out_stride = jobs_.out;
+    problem.has_bias = jobs_.first.bias.has_value();
+    problem.has_gelu = call_.activation == Activation::kGeluTanh;
+    problem.alpha_on_device = a.owed || w.owed;
+    return Attempt{a, w, problem, true};
+  }
 
+  [[nodiscard]] bool run_cublaslt(Attempt& attempt, LtKernel& kernel) const {
+    auto& [a, w, problem, direct] = attempt;
     a.stage(queue_);
     w.stage(queue_);
-    const Epilogue epilogue{a.owed, w.owed, options_.bias};
-    const Tensor alpha = problem.alpha_on_device ? epilogue.alpha(queue_) : Tensor{};
-    const Tensor sums =
-        direct ? Tensor{} : queue_.context().empty({problem.a.lines, problem.out_leading}, DType::kFloat32);
-    const bool ran =
-        run_lt_kernel(queue_, *kernel,
-                      {a.values, a.scales, w.values, w.scales, options_.bias ? options_.bias->data : nullptr,
-                       alpha.as<float>(), direct ? out_.data : sums.data});
+    const GemmJob& job = jobs_.first;
+    const Epilogue epilogue{call_, jobs_, a.owed, w.owed};
+    const Tensor scalars = problem.alpha_on_device ? epilogue.scalars(queue_) : Tensor{};
+    alignas(16) float on_host[kBetaOffset + 1] = {direct ? call_.alpha : 1};
+    on_host[kBetaOffset] = direct && job.c ? call_.beta : 0;
+    const Tensor sums = direct ? Tensor{} : new_sums(problem.a.lines, problem.w.lines);
+    void* out = direct ? out_.data : sums.data;
+    const bool ran = run_lt_kernel(
+        queue_, kernel,
+        {a.values, a.scales, w.values, w.scales, job.bias ? job.bias->data : nullptr,
+         problem.alpha_on_device ? scalars.as<float>() : on_host, direct && job.c ? job.c->data : out, out});
     if (ran && !direct) {
-      epilogue.apply(queue_, matrix_of(sums), out_);
+      epilogue.apply(queue_, sums);
     }
     return ran;
   }
@@ -139,38 +167,61 @@ class Product {
     };
     scale_sums(a_, config.a_is_scaled, config.a);
     scale_sums(w_, config.w_is_scaled, config.w);
-    const Tensor sums = queue_.context().empty({out_.rows, round_up(out_.cols, 4)}, DType::kFloat32);
+    const Tensor sums = new_sums(out_.rows, out_.cols);
     queue_.launch(config, ceil_div(out_.rows, kTile) * ceil_div(out_.cols, kTile),
                   {view_of(a.decoded), view_of(w.decoded), a_.q.view, w_.q.view, view_of(matrix_of(sums))},
                   ScaledGemmConfig::kSharedBytes);
-    Epilogue{a.owed, w.owed, options_.bias}.apply(queue_, matrix_of(sums), out_);
+    Epilogue{call_, jobs_, a.owed, w.owed}.apply(queue_, sums);
   }
 
   const Queue& queue_;
-  const GemmInput& a_;
-  const GemmInput& w_;
-  const GemmOptions& options_;
+  const GemmCall& call_;
+  const JobStack& jobs_;
   Matrix out_;
+  GemmInput a_;
+  GemmInput w_;
   Platform platform_;
 };
 
+bool is_empty(const GemmJob& job) { return job.a.lines == 0 || job.w.lines == 0; }
+
 }  // namespace
 
-void gemm(const Context& ctx, const Operand& a, const Operand& w, const GemmOptions& options, const TensorView& out) {
-  if (a.shape()[-1] > kLongestSum) {
-    throw ShapeError("linear: a has shape ", a.shape(), ", but a GPU sums at most 2^28 elements");
-  }
-  if (out.count() == 0) {
-    return;
+void gemm(const Context& ctx, const GemmCall& call, const Solution* solution, bool is_forced) {
+  for (const GemmJob& job : call.jobs) {
+    if (job.a.depth * numerics::part_count(call.precision) > kLongestSum) {
+      throw ShapeError("linear: a has ", job.a.depth, " columns, but a GPU sums at most 2^28 elements and their parts");
+    }
   }
   const Queue queue(ctx);
-  const Matrix whole = matrix_of(out);
-  const GemmInput right(w, 0, 1);
-  const Index parts = a.quantized() != nullptr ? part_count(*a.quantized()) : 1;
-  for (Index part = 0; part < parts; ++part) {
-    const GemmInput left(a, part, parts);
-    Product(queue, left, right, options, whole.slice(part * left.lines, left.lines)).run();
+  const GpuSolution chosen = solution != nullptr ? GpuSolution::of(*solution) : GpuSolution{};
+  if (call.amax != nullptr) {
+    queue.zero({call.amax, Shape{1}});
   }
+  const bool is_batch = !call.jobs.empty() && JobStack(call.jobs).count > 1 && !is_empty(call.jobs[0]);
+  for (const GemmJob& job : is_batch ? call.jobs.first(1) : call.jobs) {
+    if (!is_empty(job)) {
+      GpuProduct(queue, call, JobStack(is_batch ? call.jobs : std::span(&job, 1))).run(chosen, is_forced);
+    } else if (job.bias_grad != nullptr) {
+      queue.zero({job.bias_grad, Shape{job.w.lines}});
+    }
+  }
+}
+
+bool gemm_can_quantize(const Context& /*ctx*/, const QuantizedTensor& /*out*/, const QuantizeOptions& /*options*/) {
+  return false;
+}
+
+std::vector<Solution> gemm_solutions(const Context& ctx, const GemmCall& call) {
+  const auto job = std::ranges::find_if_not(call.jobs, is_empty);
+  if (job == call.jobs.end()) {
+    return {GpuSolution{}.solution()};
+  }
+  // An algorithm is for one shape, so unequal groups leave the choice to the heuristic.
+  const bool is_even =
+      std::ranges::all_of(call.jobs, [&](const GemmJob& other) { return other.a.lines == job->a.lines; });
+  const Queue queue(ctx);
+  return GpuProduct(queue, call, JobStack({job, call.jobs.end()})).solutions(is_even);
 }
 
 }  // namespace nybble::cuda

@@ -5,8 +5,20 @@
 namespace nybble::cuda {
 namespace {
 
-bool is_wide(Route route) {
-  return route == Route::kBFloat16 || route == Route::kScaledBFloat16 || route == Route::kFloat32;
+/// The type to which a route converts its operands, unless it takes their codes.
+std::optional<DType> wide_type(Route route) {
+  switch (route) {
+    case Route::kBFloat16:
+    case Route::kScaledBFloat16:
+      return DType::kBFloat16;
+    case Route::kFloat16:
+      return DType::kFloat16;
+    case Route::kFloat32:
+    case Route::kTf32:
+      return DType::kFloat32;
+    default:
+      return std::nullopt;
+  }
 }
 
 /// The scheme in which the tensor cores of a narrow route take an operand of `scheme`.
@@ -52,24 +64,35 @@ bool has_scales_of(const Encoded& q, const Encoded& target) {
 
 }  // namespace
 
-GemmInput::GemmInput(const Operand& x, Index part, Index parts) : route{.dtype = x.dtype()} {
-  if (x.quantized() == nullptr) {
-    const Matrix matrix = x.is_transposed() ? matrix_of(x.plain()).transposed() : matrix_of(x.plain());
-    lines = matrix.rows;
-    depth = matrix.cols;
-    route.sum_is_contiguous = matrix.col_stride == 1 || matrix.row_stride != 1;
-    plain = route.sum_is_contiguous ? matrix : matrix.transposed();
+GemmInput::GemmInput(const GemmCall& call, const JobStack& jobs, bool is_a)
+    : count(jobs.count), stride(is_a ? jobs.a : jobs.w) {
+  const GemmOperand& x = is_a ? jobs.first.a : jobs.first.w;
+  const auto parts_of = [&](const GemmOperand& y) {
+    return call.narrows(y) ? numerics::part_count(call.precision) : 1;
+  };
+  const numerics::Terms all = numerics::terms_of(parts_of(jobs.first.a), parts_of(jobs.first.w));
+  terms = all.count;
+  for (int term = 0; term < terms; ++term) {
+    parts |= (is_a ? all.a : all.w)[term] << (2 * term);
+  }
+  if (x.q == nullptr) {
+    lines = x.lines;
+    depth = x.depth;
+    route = {.dtype = x.plain.dtype,
+             .sum_is_contiguous = !x.runs_across_lines(),
+             .precision = call.narrows(x) ? call.precision : Precision::kFloat32};
+    plain = route.sum_is_contiguous ? x.plain : x.plain.transposed();
     return;
   }
-  QuantizedTensor tensor = *x.quantized();
-  const Axis along_sum = x.is_transposed() ? Axis::kColumn : Axis::kRow;
+  QuantizedTensor tensor = *x.q;
+  const Axis along_sum = x.transposed ? Axis::kColumn : Axis::kRow;
   const Block block = tensor.scheme.block;
   if (tensor.layout == Layout::kPlain && block.across == block.along && !tensor.scheme.hadamard &&
       (!tensor.global || tensor.global->values.count() == 1)) {
     tensor.axis = along_sum;  // square blocks run both ways
   }
-  q = encoded(tensor, part, parts);
-  route.scheme = &x.quantized()->scheme;
+  q = encoded(tensor, x.part, x.parts);
+  route.scheme = &x.q->scheme;
   route.blocks_follow_sum = tensor.axis == along_sum;
   route.sum_is_contiguous = route.blocks_follow_sum == (q.encoding.line_major != 0);
   route.scales_are_ours = tensor.layout == Layout::kPacked;
@@ -79,22 +102,27 @@ GemmInput::GemmInput(const Operand& x, Index part, Index parts) : route{.dtype =
 
 StagedOperand::StagedOperand(const GemmInput& x, Route route, bool takes_line_scales) : x_(x), route_(route) {
   side.sum_is_contiguous = x.route.sum_is_contiguous;
-  if (is_wide(route)) {
-    plan_wide(route == Route::kFloat32 ? DType::kFloat32 : DType::kBFloat16);
+  if (const std::optional<DType> dtype = wide_type(route)) {
+    plan_wide(*dtype);
   } else {
     plan_narrow(takes_line_scales);
   }
 }
 
 void StagedOperand::plan_wide(DType dtype) {
-  depth = route_ == Route::kScaledBFloat16 ? round_up(x_.depth, ScaledGemmConfig::kStep) : x_.depth;
+  term_depth_ =
+      round_up(x_.depth, route_ == Route::kScaledBFloat16 ? ScaledGemmConfig::kStep : (x_.terms > 1 ? kRun : 1));
+  depth = x_.terms * term_depth_;
   const Index rows = side.sum_is_contiguous ? x_.lines : depth;
   const Index cols = side.sum_is_contiguous ? depth : x_.lines;
   const Matrix& plain = x_.plain;
   const bool in_place = !x_.is_quantized() && plain.dtype == dtype && plain.cols == cols && plain.col_stride == 1 &&
-                        plain.row_stride >= cols && plain.row_stride % 8 == 0 && is_aligned(plain.data);
+                        plain.row_stride >= cols && plain.row_stride % 8 == 0 && is_aligned(plain.data) &&
+                        x_.terms == 1 && x_.route.precision == Precision::kFloat32 && x_.stride % 8 == 0 &&
+                        x_.stride >= 0;
   decoded = in_place ? plain : Matrix{nullptr, dtype, rows, cols, round_up(cols, 8), 1};
-  side.type = dtype == DType::kFloat32 ? CUDA_R_32F : CUDA_R_16BF;
+  side.type = type_of(dtype);
+  side.stride = in_place || x_.stride == 0 ? x_.stride : decoded.rows * decoded.row_stride;
   side.lines = x_.lines;
   side.leading = decoded.row_stride;
   const Encoding& encoding = x_.q.encoding;
@@ -129,21 +157,31 @@ void* StagedOperand::allocate(const Queue& queue, const Shape& shape, DType dtyp
   return scratch_.emplace_back(queue.context().empty(shape, dtype)).data;
 }
 
-void StagedOperand::stage(const Queue& queue) { is_wide(route_) ? stage_wide(queue) : stage_narrow(queue); }
+void StagedOperand::stage(const Queue& queue) { wide_type(route_) ? stage_wide(queue) : stage_narrow(queue); }
 
 void StagedOperand::stage_wide(const Queue& queue) {
-  if (decoded.data == nullptr) {
-    decoded.data = static_cast<std::byte*>(allocate(queue, {decoded.rows, decoded.row_stride}, decoded.dtype));
-    if (!x_.is_quantized()) {
-      convert_into(queue, x_.plain, decoded);
-    } else if (route_ == Route::kFloat32) {
-      decode_into(queue, x_.q, Scaling::kAll, decoded);
-    } else {
-      const bool elsewhere = x_.q.encoding.along_shift == kWhole || x_.route.needs_scaled_sums();
-      decode_into(queue, x_.q, elsewhere ? Scaling::kNone : Scaling::kBlock, decoded);
-    }
+  if (decoded.data != nullptr) {
+    values = decoded.data;
+    return;
   }
-  values = decoded.data;
+  const Index count = side.stride == 0 ? 1 : x_.count;
+  values = decoded.data =
+      static_cast<std::byte*>(allocate(queue, {count, decoded.rows, decoded.row_stride}, decoded.dtype));
+  Matrix term = decoded;
+  (side.sum_is_contiguous ? term.cols : term.rows) = term_depth_;
+  const Index term_stride = term_depth_ * (side.sum_is_contiguous ? 1 : decoded.row_stride);
+  if (!x_.is_quantized()) {
+    queue.launch_threads(SplitConfig{static_cast<int>(x_.plain.dtype), static_cast<int>(decoded.dtype),
+                                     static_cast<int>(x_.route.precision), x_.terms, x_.parts},
+                         count * term.rows * ceil_div(term.cols, kRun),
+                         {{view_of(x_.plain), x_.stride}, {view_of(term), side.stride}, term_stride, count});
+    return;
+  }
+  const bool elsewhere = x_.q.encoding.along_shift == kWhole || x_.route.needs_scaled_sums();
+  const Scaling scaling = route_ == Route::kFloat32 ? Scaling::kAll : (elsewhere ? Scaling::kNone : Scaling::kBlock);
+  for (int i = 0; i < x_.terms; ++i, term.data += term_stride * size_of(term.dtype)) {
+    decode_into(queue, x_.q, scaling, term);
+  }
 }
 
 void StagedOperand::stage_narrow(const Queue& queue) {

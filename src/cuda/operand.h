@@ -4,19 +4,25 @@
 #include <vector>
 
 #include "cuda/cublaslt.h"
+#include "cuda/kernels/gemm_arguments.h"
 #include "cuda/route.h"
+#include "cuda/stack.h"
 #include "cuda/views.h"
 
 namespace nybble::cuda {
 
 struct GemmInput {
-  GemmInput(const Operand& x, Index part, Index parts);
+  GemmInput(const GemmCall& call, const JobStack& jobs, bool is_a);
 
   RouteOperand route;
   Encoded q;     ///< if it is quantized
   Matrix plain;  ///< or else this, in the orientation of its memory
   Index lines = 0;
   Index depth = 0;
+  Index count;   ///< of matrices in a batch
+  Index stride;  ///< between them
+  int terms = 1;
+  int parts = 0;  ///< as in SplitConfig
 
   [[nodiscard]] bool is_quantized() const { return route.scheme != nullptr; }
 };
@@ -47,6 +53,7 @@ class StagedOperand {
 
   const GemmInput& x_;
   Route route_;
+  Index term_depth_ = 0;
   Encoded target_;
   std::vector<Tensor> scratch_;
 };

@@ -60,7 +60,21 @@ std::optional<Route> narrow_route(const RouteOperand& left, const RouteOperand& 
 }
 
 bool fits_bfloat16(const RouteOperand& x) {
-  return x.scheme != nullptr ? x.blocks_follow_sum : x.dtype == DType::kBFloat16;
+  const bool has_such_parts = x.precision != Precision::kFloat32 && !numerics::has_tf32_parts(x.precision);
+  return x.scheme != nullptr ? x.blocks_follow_sum : x.dtype == DType::kBFloat16 || has_such_parts;
+}
+
+Route wide_route(const RouteOperand& a, const RouteOperand& w) {
+  if (a.scheme != nullptr || w.scheme != nullptr) {
+    return Route::kFloat32;
+  }
+  if (a.dtype == DType::kFloat16 && w.dtype == DType::kFloat16) {
+    return Route::kFloat16;
+  }
+  const auto fits_tf32 = [](const RouteOperand& x) {
+    return x.dtype != DType::kFloat32 || x.precision != Precision::kFloat32;
+  };
+  return fits_tf32(a) && fits_tf32(w) ? Route::kTf32 : Route::kFloat32;
 }
 
 }  // namespace
@@ -72,7 +86,7 @@ bool RouteOperand::needs_scaled_sums() const {
 
 Route choose_route(const RouteOperand& a, const RouteOperand& w, Platform platform, NarrowCores narrow_cores) {
   if (!fits_bfloat16(a) || !fits_bfloat16(w)) {
-    return Route::kFloat32;
+    return wide_route(a, w);
   }
   const bool contiguous = a.sum_is_contiguous && w.sum_is_contiguous;
   if (narrow_cores != NarrowCores::kNever && contiguous && a.scheme != nullptr && w.scheme != nullptr) {
@@ -81,14 +95,15 @@ Route choose_route(const RouteOperand& a, const RouteOperand& w, Platform platfo
     }
   }
   if (a.needs_scaled_sums() || w.needs_scaled_sums()) {
-    return contiguous ? Route::kScaledBFloat16 : Route::kFloat32;
+    const bool is_split = numerics::part_count(a.precision) + numerics::part_count(w.precision) > 2;
+    return contiguous && !is_split ? Route::kScaledBFloat16 : Route::kFloat32;
   }
   return Route::kBFloat16;
 }
 
 std::string_view name_of(Route route) {
-  constexpr std::string_view kNames[] = {"fp8",           "fp8 rows", "fp8 blocks",  "mxfp8", "nvfp4",
-                                         "fp8 regrouped", "bf16",     "bf16 scaled", "fp32"};
+  constexpr std::string_view kNames[] = {"fp8",  "fp8 rows",    "fp8 blocks", "mxfp8", "nvfp4", "fp8 regrouped",
+                                         "bf16", "bf16 scaled", "fp32",       "fp16",  "tf32"};
   return kNames[static_cast<int>(route)];
 }
 

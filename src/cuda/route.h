@@ -1,7 +1,7 @@
 // Which tensor cores a product runs on. Plain functions of schemes and the chip, which need no GPU.
 #pragma once
 
-#include "nybble/gemm.h"
+#include "nybble/matmul.h"
 
 namespace nybble::cuda {
 
@@ -15,6 +15,8 @@ enum class Route : std::uint8_t {
   kBFloat16,        ///< both operands decoded, exactly
   kScaledBFloat16,  ///< the same on nybble's kernel, which scales partial sums
   kFloat32,
+  kFloat16,
+  kTf32,  ///< the operands are rounded first, so cuBLASLt has nothing left to round
 };
 
 struct RouteOperand {
@@ -24,6 +26,7 @@ struct RouteOperand {
   bool sum_is_contiguous = true;
   /// Whether nybble's quantizer made the scales. Others may not be the powers of two that their scheme says.
   bool scales_are_ours = true;
+  Precision precision = Precision::kFloat32;  ///< how a float32 operand is cut into parts
 
   /// Whether it has block scales that a bfloat16 value cannot take in exactly.
   [[nodiscard]] bool needs_scaled_sums() const;

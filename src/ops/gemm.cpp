@@ -1,56 +1,42 @@
 #include "nybble/gemm.h"
 
+#include <deque>
+
 #include "ops/common.h"
+#include "ops/gemm/choice.h"
+#include "ops/gemm/source.h"
 
 namespace nybble {
 namespace {
 
-void check_operand(const char* name, const Operand& x, const Context& ctx) {
-  if (x.quantized() != nullptr) {
-    check_device("linear", name, x.device(), ctx);
-    if (x.quantized()->layout != Layout::kPlain && x.quantized()->layout != gemm_layout(ctx)) {
-      throw ValueError("linear: ", name, " is packed for another kind of device");
+void check_linear(const Context& ctx, const Operand& a, const Operand& w, const std::optional<TensorView>& bias) {
+  check_operand("linear", "a", a, ctx);
+  check_operand("linear", "w", w, ctx);
+  const Shape a_shape = a.shape();
+  const Shape w_shape = w.shape();
+  if (a_shape.rank() < 1) {
+    throw ShapeError("linear: a has shape ", a_shape, ", expected at least 1 dimension");
+  }
+  if (w_shape.rank() != 2 || w_shape[1] != a_shape[-1]) {
+    throw ShapeError("linear: w has shape ", w_shape, ", expected [N, ", a_shape[-1], "] to match a ", a_shape);
+  }
+  if (bias) {
+    check_values("linear", "bias", *bias, ctx);
+    if (bias->shape != Shape{w_shape[0]}) {
+      throw ShapeError("linear: bias has shape ", bias->shape, ", expected [", w_shape[0], "] to match w ", w_shape);
     }
-  } else {
-    check_values("linear", name, x.plain(), ctx);
   }
 }
 
-void check_shapes(const Shape& a, const Shape& w, const GemmOptions& options) {
-  if (a.rank() < 1) {
-    throw ShapeError("linear: a has shape ", a, ", expected at least 1 dimension");
-  }
-  if (w.rank() != 2 || w[1] != a[-1]) {
-    throw ShapeError("linear: w has shape ", w, ", expected [N, ", a[-1], "] to match a ", a);
-  }
-  if (options.bias && options.bias->shape != Shape{w[0]}) {
-    throw ShapeError("linear: bias has shape ", options.bias->shape, ", expected [", w[0], "] to match w ", w);
-  }
-}
-
-bool is_rotated(const Operand& x) { return x.quantized() != nullptr && x.quantized()->scheme.hadamard; }
-
-bool is_rotated_along_sum(const Operand& x) {
-  return is_rotated(x) && (x.quantized()->axis == Axis::kColumn) == x.is_transposed();
-}
-
-// The operand as a back end wants it. `storage` holds whatever had to be made for that.
-Operand prepared(const Context& ctx, const Operand& x, bool rotations_cancel, Tensor& storage) {
-  if (x.quantized() == nullptr) {
-    storage = with_mergeable_rows(ctx, x.plain());
-  } else if (is_rotated(x) && !rotations_cancel) {
-    storage = dequantize(ctx, *x.quantized());
-  } else {
-    return x;
-  }
-  return x.is_transposed() ? Operand(storage).transposed() : Operand(storage);
+std::optional<Matrix> row_of(const std::optional<TensorView>& x) {
+  return x ? std::optional(matrix_at(*x, 0)) : std::nullopt;
 }
 
 }  // namespace
 
 Operand Operand::transposed() const {
-  if (shape().rank() != 2) {
-    throw ShapeError("transposed: the operand has shape ", shape(), ", expected a matrix");
+  if (shape().rank() < 2) {
+    throw ShapeError("transposed: the operand has shape ", shape(), ", expected at least 2 dimensions");
   }
   Operand result = *this;
   result.transposed_ = !transposed_;
@@ -58,28 +44,60 @@ Operand Operand::transposed() const {
 }
 
 Shape Operand::shape() const {
-  const Shape& stored = quantized_ != nullptr ? quantized_->shape : plain_.shape;
-  return transposed_ ? Shape{stored[1], stored[0]} : stored;
+  Shape shape = quantized_ != nullptr ? quantized_->shape : plain_.shape;
+  if (transposed_) {
+    std::swap(shape[-1], shape[-2]);
+  }
+  return shape;
 }
 
 Tensor linear(const Context& ctx, const Operand& a, const Operand& w, const GemmOptions& options) {
-  check_operand("a", a, ctx);
-  check_operand("w", w, ctx);
-  if (options.bias) {
-    check_values("linear", "bias", *options.bias, ctx);
-  }
+  check_linear(ctx, a, w, options.bias);
   const DType out_dtype = options.out_dtype.value_or(a.dtype());
   check_floating("linear", "out_dtype", out_dtype);
   Shape shape = a.shape();
-  check_shapes(shape, w.shape(), options);
-
   shape[-1] = w.shape()[0];
   Tensor out = ctx.empty(shape, out_dtype);
-  const bool cancel = is_rotated_along_sum(a) && is_rotated_along_sum(w);
-  Tensor a_storage;
-  Tensor w_storage;
-  backend::gemm(ctx, prepared(ctx, a, cancel, a_storage), prepared(ctx, w, cancel, w_storage), options, out);
+
+  const bool cancel = rotations_cancel(a, w);
+  GemmSource left(ctx, a, cancel);
+  const GemmSource right(ctx, w, cancel);
+  if (left.plain() != nullptr && !left.merged()) {
+    left.copy();
+  }
+  GemmJob job{.w = right.matrix(0), .out = matrix_of(out), .bias = row_of(options.bias)};
+  if (const std::optional<GemmOperand> merged = left.merged()) {
+    job.a = *merged;
+    run_gemm(ctx, {.jobs = {&job, 1}, .narrow_cores = options.narrow_cores});
+    return out;
+  }
+  std::vector<GemmJob> jobs;
+  for (Index i = 0; i < shape.count(2); ++i) {
+    job.a = left.matrix(i);
+    job.out = matrix_at(out, i);
+    jobs.push_back(job);
+  }
+  run_gemm(ctx, {.jobs = jobs, .narrow_cores = options.narrow_cores});
   return out;
+}
+
+void linear_each(const Context& ctx, std::span<const Product> products, NarrowCores narrow_cores) {
+  std::deque<GemmSource> sources;
+  std::vector<GemmJob> jobs;
+  jobs.reserve(products.size());
+  for (const auto& [a, w, out, bias, accumulate] : products) {
+    check_linear(ctx, a, w, bias);
+    check_values("linear_each", "out", out, ctx);
+    if (a.shape().rank() != 2 || out.shape != Shape{a.shape()[0], w.shape()[0]}) {
+      throw ShapeError("linear_each: out has shape ", out.shape, ", expected the product of the matrices a ", a.shape(),
+                       " and w ", w.shape(), " transposed");
+    }
+    const bool cancel = rotations_cancel(a, w);
+    const Matrix matrix = matrix_at(out, 0);
+    jobs.push_back({sources.emplace_back(ctx, a, cancel).matrix(0), sources.emplace_back(ctx, w, cancel).matrix(0),
+                    matrix, accumulate ? std::optional(matrix) : std::nullopt, row_of(bias)});
+  }
+  run_gemm(ctx, {.jobs = jobs, .narrow_cores = narrow_cores}, {.are_groups = jobs.size() > 1});
 }
 
 Tensor sum_rows(const Context& ctx, const TensorView& x, DType out_dtype) {

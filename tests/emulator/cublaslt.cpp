@@ -2,7 +2,10 @@
 // its own column-major terms, and share nothing with src/cuda.
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstdint>
+#include <numbers>
+#include <numeric>
 #include <vector>
 
 #include "emulator.h"
@@ -61,21 +64,35 @@ float load(const void* data, int type, Size index) {
   }
 }
 
+void store(void* data, int type, Size index, float value) {
+  if (type == kF32) {
+    static_cast<float*>(data)[index] = value;
+  } else {
+    static_cast<u16*>(data)[index] = type == kBF16 ? to_bfloat16(value) : encode(float16_spec(), value, false);
+  }
+}
+
 struct Layout {
   explicit Layout(void* layout)
       : type(attribute<int>("cublasLtMatrixLayoutGetAttribute", layout, 0)),
         rows(attribute<Size>("cublasLtMatrixLayoutGetAttribute", layout, 2)),
         cols(attribute<Size>("cublasLtMatrixLayoutGetAttribute", layout, 3)),
-        leading(attribute<Size>("cublasLtMatrixLayoutGetAttribute", layout, 4)) {}
+        leading(attribute<Size>("cublasLtMatrixLayoutGetAttribute", layout, 4)),
+        batch(attribute<int>("cublasLtMatrixLayoutGetAttribute", layout, 5)),
+        stride(attribute<Size>("cublasLtMatrixLayoutGetAttribute", layout, 6)) {}
 
   [[nodiscard]] bool is_narrow() const { return type >= kE4M3; }
   [[nodiscard]] Size per_16_bytes() const { return type == kF32 ? 4 : (type == kE2M1 ? 32 : (is_narrow() ? 16 : 8)); }
-  [[nodiscard]] bool is_valid() const { return leading >= rows && leading % per_16_bytes() == 0; }
+  [[nodiscard]] bool is_valid() const {
+    return leading >= rows && leading % per_16_bytes() == 0 && stride >= 0 && stride % per_16_bytes() == 0;
+  }
 
   int type;
   Size rows;
   Size cols;
   Size leading;
+  int batch;
+  Size stride;
 };
 
 /// A or B, as `outer` vectors of `inner` elements to sum over.
@@ -105,12 +122,14 @@ struct Side : Layout {
                              : floats[vector / 128 * ((blocks + 3) / 4 * 4) + k / 128];
   }
 
-  [[nodiscard]] std::vector<double> values(const void* data) const {
+  [[nodiscard]] std::vector<double> values(const void* data, Size matrix, bool as_tf32) const {
     std::vector<double> all(outer * inner);
     for (Size i = 0; i < outer * inner; ++i) {
       const Size vector = i / inner;
       const Size k = i % inner;
-      all[i] = load(data, type, inner_is_rows ? vector * leading + k : k * leading + vector) * scale(vector, k);
+      const float value =
+          load(data, type, matrix * stride + (inner_is_rows ? vector * leading + k : k * leading + vector));
+      all[i] = (as_tf32 ? from_bits(to_bits(value) & ~0x1FFFU) : value) * scale(vector, k);  // the worst that it may do
     }
     return all;
   }
@@ -136,9 +155,9 @@ bool supports_narrow(const Side& a, const Side& b, const Layout& d) {
 }
 
 int validate(void* descriptor, const Side& a, const Side& b, const Layout& d) {
-  const bool bias = of_product<int>(descriptor, 7) == 4;
+  const bool bias = (of_product<int>(descriptor, 7) & 4) != 0;
   if (current_capability() == 0 || a.inner != b.inner || a.inner == 0 || d.rows != a.outer || d.cols != b.outer ||
-      !a.is_valid() || !b.is_valid() || !d.is_valid() ||
+      !a.is_valid() || !b.is_valid() || !d.is_valid() || a.batch != d.batch || b.batch != d.batch ||
       (bias && (d.type == kF32 || of_product<int>(descriptor, 26) != d.type))) {
     std::abort();  // nybble must never even ask
   }
@@ -151,7 +170,10 @@ struct Heuristic {
   std::uint64_t algorithm[8];
   std::size_t workspace_bytes;
   int status;
+  int rest[5];
 };
+
+constexpr int kAlgorithms = 3;
 
 }  // namespace
 
@@ -166,6 +188,8 @@ FORWARD(int, cublasLtMatmulDescSetAttribute, (void* object, int name, const void
         name, value, bytes)
 FORWARD(int, cublasLtMatrixLayoutCreate, (void** made, int type, Size rows, Size cols, Size leading), made, type, rows,
         cols, leading)
+FORWARD(int, cublasLtMatrixLayoutSetAttribute, (void* object, int name, const void* value, std::size_t bytes), object,
+        name, value, bytes)
 FORWARD(int, cublasLtMatrixLayoutDestroy, (void* object), object)
 FORWARD(int, cublasLtMatmulPreferenceCreate, (void** made), made)
 FORWARD(int, cublasLtMatmulPreferenceDestroy, (void* object), object)
@@ -178,25 +202,34 @@ EXPORT int cublasLtCreate(void** handle) {
 }
 
 EXPORT int cublasLtMatmulAlgoGetHeuristic(void* /*handle*/, void* descriptor, void* a, void* b, void* /*c*/, void* d,
-                                          void* /*preference*/, int /*wanted*/, Heuristic* results, int* found) {
+                                          void* /*preference*/, int wanted, Heuristic* results, int* found) {
   ++counter("heuristics");
   const int status = validate(descriptor, {descriptor, a, 0}, {descriptor, b, 1}, Layout(d));
-  *found = status == 0 ? 1 : 0;
-  *results = {{}, kWorkspaceBytes, status};
+  *found = status == 0 ? std::min(wanted, kAlgorithms) : 0;
+  for (int i = 0; i < *found; ++i) {
+    results[i] = {{static_cast<std::uint64_t>(i)}, kWorkspaceBytes, status};
+  }
   return status;
 }
 
+EXPORT int cublasLtMatmulAlgoCheck(void* /*handle*/, void* descriptor, void* a, void* b, void* /*c*/, void* d,
+                                   const std::uint64_t* algorithm, Heuristic* result) {
+  result->workspace_bytes = kWorkspaceBytes;
+  return *algorithm < kAlgorithms ? validate(descriptor, {descriptor, a, 0}, {descriptor, b, 1}, Layout(d))
+                                  : kNotSupported;
+}
+
 EXPORT int cublasLtMatmul(void* handle, void* descriptor, const float* alpha, const void* a_data, void* a_layout,
-                          const void* b_data, void* b_layout, const float* beta, const void* /*c*/, void* /*c_layout*/,
-                          void* d_data, void* d_layout, const void* /*algorithm*/, void* workspace,
+                          const void* b_data, void* b_layout, const float* beta, const void* c_data, void* c_layout,
+                          void* d_data, void* d_layout, const std::uint64_t* algorithm, void* workspace,
                           std::size_t workspace_bytes, void* stream) {
   const Side a(descriptor, a_layout, 0);
   const Side b(descriptor, b_layout, 1);
   const Layout d(d_layout);
-  const void* bias = of_product<int>(descriptor, 7) == 4 ? of_product<const void*>(descriptor, 8) : nullptr;
-  if (validate(descriptor, a, b, d) != 0 || *static_cast<int*>(handle) != current_capability() || *beta != 0 ||
-      !is_aligned(a_data) || !is_aligned(b_data) || !is_aligned(d_data) || !is_aligned(bias) ||
-      !is_aligned(workspace, 256) || workspace_bytes < kWorkspaceBytes) {
+  const void* bias = (of_product<int>(descriptor, 7) & 4) != 0 ? of_product<const void*>(descriptor, 8) : nullptr;
+  if (validate(descriptor, a, b, d) != 0 || *static_cast<int*>(handle) != current_capability() ||
+      c_layout != d_layout || !is_aligned(c_data) || !is_aligned(a_data) || !is_aligned(b_data) ||
+      !is_aligned(d_data) || !is_aligned(bias) || !is_aligned(workspace, 256) || workspace_bytes < kWorkspaceBytes) {
     return kInvalidValue;
   }
   if (a.is_narrow() && counter("refuse narrow late") != 0) {
@@ -205,21 +238,23 @@ EXPORT int cublasLtMatmul(void* handle, void* descriptor, const float* alpha, co
   std::fill_n(static_cast<u8*>(workspace), workspace_bytes, 0xFF);
   note_stream(stream);
   ++counter(a.is_narrow() ? "narrow products" : "wide products");
-  const std::vector<double> left = a.values(a_data);
-  const std::vector<double> right = b.values(b_data);
-  for (Size col = 0; col < d.cols; ++col) {
-    for (Size row = 0; row < d.rows; ++row) {
-      double sum = 0;
-      for (Size k = 0; k < a.inner; ++k) {
-        sum += left[row * a.inner + k] * right[col * a.inner + k];
-      }
-      const auto value = static_cast<float>(*alpha * sum + (bias != nullptr ? load(bias, d.type, row) : 0));
-      if (d.type == kF32) {
-        static_cast<float*>(d_data)[col * d.leading + row] = value;
-      } else {
-        static_cast<u16*>(d_data)[col * d.leading + row] =
-            d.type == kBF16 ? to_bfloat16(value) : encode(float16_spec(), value, false);
-      }
+  counter("algorithm") = static_cast<Size>(*algorithm);
+  const bool has_gelu = (of_product<int>(descriptor, 7) & 32) != 0;
+  const bool as_tf32 = of_product<int>(descriptor, 0) == 77;
+  counter("float32 products") += a.type == kF32 && !as_tf32 ? 1 : 0;
+  for (Size matrix = 0; matrix < d.batch; ++matrix) {
+    const std::vector<double> left = a.values(a_data, matrix, as_tf32);
+    const std::vector<double> right = b.values(b_data, matrix, as_tf32);
+    for (Size i = 0; i < d.rows * d.cols; ++i) {
+      const Size row = i % d.rows;
+      const Size col = i / d.rows;
+      const Size at = matrix * d.stride + col * d.leading + row;
+      const double sum =
+          std::inner_product(&left[row * a.inner], &left[row * a.inner] + a.inner, &right[col * a.inner], 0.0);
+      const double z = *alpha * sum + (*beta != 0 ? *beta * load(c_data, d.type, at) : 0) +
+                       (bias != nullptr ? load(bias, d.type, row) : 0);
+      const double gelu = z / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (z + 0.044715 * z * z * z)));
+      store(d_data, d.type, at, static_cast<float>(has_gelu ? gelu : z));
     }
   }
   return 0;

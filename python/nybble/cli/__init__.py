@@ -2,10 +2,13 @@
 
 import typer
 
+from nybble.cli.bench import bench
 from nybble.cli.info import info
+from nybble.cli.tune import tune
 
 app = typer.Typer(add_completion=False, no_args_is_help=True)
-app.command()(info)
+for command in (info, tune, bench):
+    app.command()(command)
 
 
 @app.callback()

@@ -3,7 +3,7 @@
 import importlib.metadata
 import json
 import platform
-from typing import Annotated, Any
+from typing import Any
 
 import rich
 import typer
@@ -11,6 +11,7 @@ from rich.markup import escape
 from rich.table import Table
 
 import nybble
+from nybble.cli.common import AsJson, plain_errors
 from nybble.recipe import RECIPES
 
 
@@ -51,13 +52,10 @@ def facts() -> dict[str, Any]:
     }
 
 
-def info(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+def info(as_json: AsJson = False) -> None:
     """Show versions, the instruction set in use, the CUDA libraries found, and the route of each recipe."""
-    try:
+    with plain_errors():
         found = facts()
-    except nybble.NybbleError as error:
-        typer.echo(f"nybble: {error}", err=True)
-        raise typer.Exit(1) from None
     if as_json:
         typer.echo(json.dumps(found, indent=2))
         return

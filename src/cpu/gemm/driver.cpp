@@ -1,176 +1,138 @@
-// The one blocked driver. All threads pack a block of `a`'s rows, to its whole depth. Each task then takes a strip of
-// `w`, packs it into its own L2 one panel depth at a time, and streams the packed rows past it.
-#include <limits>
-
-#include "core/backend.h"
-#include "cpu/gemm/job.h"
+// Runs the jobs of a call as one. Threads share each large product, and take small ones whole, the largest first.
+#include "cpu/gemm/product.h"
 #include "cpu/parallel.h"
 
 namespace nybble::cpu {
 namespace {
 
-constexpr Index kStripCols = 192;
-constexpr Index kMinBlockRows = 256;
-constexpr Index kMaxBlockRows = 3072;
-constexpr Index kBlockBytes = 24 << 20;  // of packed `a`
-constexpr double kCyclesToPack = 0.2;
-
-GemmInput input_of(const Operand& x, Index part, Index parts) {
-  GemmInput input{.transposed = x.is_transposed()};
-  if (x.quantized() != nullptr) {
-    input.q = matrix_of(*x.quantized(), part, parts);
-    input.rows = input.transposed ? input.q->cols : input.q->rows;
-    input.depth = input.transposed ? input.q->rows : input.q->cols;
-  } else {
-    input.plain = input.transposed ? matrix_of(x.plain()).transposed() : matrix_of(x.plain());
-    input.rows = input.plain.rows;
-    input.depth = input.plain.cols;
-  }
-  return input;
+/// Roughly the cycles on one thread. A few rows cost as much as reading the other operand.
+double work_of(const GemmJob& job, const GemmCall& call) {
+  const double lines = static_cast<double>(job.a.lines + 8) * static_cast<double>(job.w.lines + 8);
+  const double width = job.a.q == nullptr && job.a.plain.dtype != DType::kBFloat16 ? 2 : 1;
+  const int parts = numerics::part_count(call.precision);
+  return job.a.lines == 0 || job.w.lines == 0 ? 0 : lines * static_cast<double>(job.a.depth + 16) * width * parts / 64;
 }
 
-/// Run `index` of `runs` nearly equal runs of `count`.
-std::pair<Index, Index> share(Index count, Index runs, Index index) {
-  return {count * index / runs, count * (index + 1) / runs};
-}
-
-class Product {
+class Division {
  public:
-  Product(const Context& ctx, const GemmInput& a, const GemmInput& w)
-      : ctx_(ctx),
-        a_(a),
-        w_(w),
-        traits_(kernel_traits()),
-        plan_(plan_gemm(a_, w_, traits_)),
-        layout_(plan_, traits_.lanes),
-        depths_(std::max<Index>(ceil_div(a.depth, plan_.panel_depth), 1)),
-        w_panels_(ceil_div(w.rows, traits_.lanes)) {
-    // A narrow product cannot pay for a trip to memory, so its block stays in cache.
-    const Index by_size = std::clamp(w.rows * (kBlockBytes / 1024), kBlockBytes / 16, kBlockBytes) /
-                          (depths_ * layout_.bytes) * traits_.lanes;
-    const Index blocks = ceil_div(a.rows, std::clamp(by_size, kMinBlockRows, kMaxBlockRows));
-    block_panels_ = ceil_div(ceil_div(a.rows, blocks), traits_.lanes);
-    const double per_depth = cycles(a.rows, w.rows) + kCyclesToPack * static_cast<double>(a.rows);
-    threads_ = threads_for(ctx, per_depth * static_cast<double>(a.depth));
-    choose_tasks();
+  Division(const Context& ctx, const GemmCall& call, const Schedule& wish) : call_(call) {
+    for (const GemmJob& job : call.jobs) {
+      total_ += work_of(job, call);
+    }
+    threads_ = wish.threads != 0 ? std::min(wish.threads, most_threads(ctx)) : threads_for(ctx, total_);
   }
 
-  void run(const std::optional<TensorView>& bias, const Matrix& out) const {
-    const Index cols = round_up(w_.rows, 64);
-    const Tensor vectors = ctx_.empty({2 * cols + a_.rows}, DType::kFloat32);
-    auto* col_factors = vectors.as<float>();
-    std::fill_n(col_factors, 2 * cols, 0.0F);
-    line_factors(w_, plan_.family, col_factors);
-    line_factors(a_, plan_.family, col_factors + 2 * cols);
-    if (bias) {
-      read_vector_kernel()(matrix_of(*bias), col_factors + cols);
-    }
-    const Epilogue epilogue{out, col_factors + 2 * cols, col_factors, col_factors + cols};
+  static int most_threads(const Context& ctx) { return threads_for(ctx, 1e18); }
 
-    const Index lanes = traits_.lanes;
-    const Index strip_panels = ceil_div(w_panels_, strips_);
-    const Index strip_bytes = strip_panels * layout_.bytes;
-    const Index sums = depths_ == 1 ? 0 : ceil_div(block_panels_, row_runs_) * lanes * strip_panels * lanes;
-    const Scratch packed_a(ctx_, 1, depths_ * block_panels_ * layout_.bytes);
-    const Scratch scratch(ctx_, threads_, strip_bytes + sums * 4);
-    for (Index row = 0; row < a_.rows; row += block_panels_ * lanes) {
-      const Index rows = std::min(block_panels_ * lanes, a_.rows - row);
-      pack_block(row, rows, packed_a.of(0));
-      parallel_for(threads_, strips_ * row_runs_, [&](Index task, int thread) {
-        const auto [top, bottom] = share(ceil_div(rows, lanes), row_runs_, task / strips_);
-        const auto [left, right] = share(w_panels_, strips_, task % strips_);
-        const Region region{row + top * lanes, left * lanes, std::min(bottom * lanes, rows) - top * lanes,
-                            std::min(right * lanes, w_.rows) - left * lanes};
-        multiply_strip(region, packed_a.of(0) + top * layout_.bytes, scratch.of(thread),
-                       scratch.of<float>(thread) + strip_bytes / 4, epilogue);
-      });
-    }
+  [[nodiscard]] int threads() const { return threads_; }
+  /// A job of one thread must be small enough that the others do not wait long for the last.
+  [[nodiscard]] int threads_of(const GemmJob& job) const {
+    constexpr double kCyclesWorthSharing = 50000;
+    const double work = work_of(job, call_);
+    return work == total_ || (work > total_ / (4 * threads_) && work > kCyclesWorthSharing) ? threads_ : 1;
   }
 
  private:
-  /// For one element of depth, with the packing of `cols`.
-  [[nodiscard]] double cycles(Index rows, Index cols) const {
-    const auto per_cycle = static_cast<double>(2 * traits_.lanes * elements_per_word(plan_.family));
-    return static_cast<double>(cols) * (static_cast<double>(rows) / per_cycle + kCyclesToPack);
-  }
-
-  /// Cutting the rows too gives more tasks, but each cut packs `w` once more. Takes the grid that ends soonest.
-  void choose_tasks() {
-    const Index lanes = traits_.lanes;
-    const Index fewest_strips = ceil_div(w_panels_ * lanes, kStripCols);
-    const Index most_strips = ceil_div(w_panels_, traits_.tile_panels);
-    double best = std::numeric_limits<double>::infinity();
-    for (Index runs = 1; runs <= std::min<Index>(threads_, block_panels_); ++runs) {
-      const Index strips = std::clamp(round_up(fewest_strips * runs, threads_) / runs, fewest_strips, most_strips);
-      const double task = cycles(ceil_div(block_panels_, runs) * lanes, w_.rows) / static_cast<double>(strips);
-      const double time = task * static_cast<double>(ceil_div(strips * runs, threads_));
-      if (time < best) {
-        best = time;
-        strips_ = strips;
-        row_runs_ = runs;
-      }
-    }
-  }
-
-  [[nodiscard]] Index depth_of(Index index) const {
-    return std::min(plan_.panel_depth, a_.depth - index * plan_.panel_depth);
-  }
-
-  void pack_block(Index row, Index rows, std::byte* panels) const {
-    // Consecutive pieces continue each other in memory.
-    const Index lines = a_.runs_across_lines() ? kMaxPackLines : traits_.lanes;
-    const Index pieces = ceil_div(rows, lines);
-    const int threads = std::min(threads_, threads_for(ctx_, kCyclesToPack * static_cast<double>(rows * a_.depth)));
-    parallel_for(threads, pieces * depths_, [&](Index index, int) {
-      const Index first = (a_.runs_across_lines() ? index % pieces : index / depths_) * lines;
-      const Index depth = a_.runs_across_lines() ? index / pieces : index % depths_;
-      pack_(a_, Side::kA, {row + first, depth * plan_.panel_depth, std::min(lines, rows - first), depth_of(depth)},
-            layout_, panels + (depth * block_panels_ + first / traits_.lanes) * layout_.bytes);
-    });
-  }
-
-  void multiply_strip(Region region, const std::byte* packed_a, std::byte* packed_w, float* sums,
-                      const Epilogue& epilogue) const {
-    for (Index depth = 0; depth < depths_ && region.rows > 0; ++depth) {
-      pack_(w_, Side::kW, {region.col, depth * plan_.panel_depth, region.cols, depth_of(depth)}, layout_, packed_w);
-      multiply_({packed_a + depth * block_panels_ * layout_.bytes, packed_w, region, depth_of(depth), sums, depth == 0,
-                 depth + 1 == depths_ ? &epilogue : nullptr},
-                layout_);
-    }
-  }
-
-  const Context& ctx_;
-  GemmInput a_;
-  GemmInput w_;
-  Pack* pack_ = pack_kernel();
-  MultiplyBlock* multiply_ = multiply_kernel();
-  KernelTraits traits_;
-  GemmPlan plan_;
-  PanelLayout layout_;
-  Index depths_;
-  Index w_panels_;
-  Index block_panels_ = 0;
-  int threads_ = 1;
-  Index strips_ = 1;
-  Index row_runs_ = 1;
+  const GemmCall& call_;
+  double total_ = 0;
+  int threads_;
 };
+
+void run_many(const Context& ctx, const GemmCall& call, const Schedule& wish, const TileQuantizer* quantizer) {
+  const Division division(ctx, call, wish);
+  std::vector<std::pair<double, const GemmJob*>> jobs;
+  for (const GemmJob& job : call.jobs) {
+    if (const double work = work_of(job, call); work != 0) {
+      jobs.emplace_back(-work, &job);
+    }
+  }
+  std::ranges::sort(jobs);
+  std::vector<std::optional<CpuProduct>> products(jobs.size());
+  parallel_for(division.threads(), std::ssize(jobs), [&](Index i, int) {  // planning reads every scale
+    products[i].emplace(call, *jobs[i].second, wish, division.threads_of(*jobs[i].second), quantizer);
+  });
+
+  // NOLINTBEGIN(bugprone-unchecked-optional-access)
+  Index shared = 0;
+  for (; shared < std::ssize(products) && products[shared]->schedule().threads > 1; ++shared) {
+    products[shared]->run(Scratch(ctx, 1, products[shared]->scratch_bytes()).of(0));
+  }
+  const std::span rest = std::span(products).subspan(shared);
+  Index bytes = 0;
+  for (const std::optional<CpuProduct>& product : rest) {
+    bytes = std::max(bytes, product->scratch_bytes());
+  }
+  const Scratch scratch(ctx, division.threads(), bytes);
+  parallel_for(division.threads(), std::ssize(rest), [&](Index i, int thread) { rest[i]->run(scratch.of(thread)); });
+  // NOLINTEND(bugprone-unchecked-optional-access)
+}
 
 }  // namespace
 
-void gemm(const Context& ctx, const Operand& a, const Operand& w, const GemmOptions& options, const TensorView& out) {
-  if (out.count() == 0) {
-    return;
-  }
+void gemm(const Context& ctx, const GemmCall& call, const Solution* solution, bool /*is_forced*/) {
   const DefaultFloatMode mode;
-  const Matrix whole = matrix_of(out);
-  const Index parts = a.quantized() != nullptr ? part_count(*a.quantized()) : 1;
-  for (Index part = 0; part < parts; ++part) {
-    GemmInput left = input_of(a, part, parts);
-    GemmInput right = input_of(w, 0, 1);
-    if (left.depth == 0) {  // there is no scale to read, and the result is the bias
-      left.q = right.q = std::nullopt;
+  if (call.amax != nullptr) {
+    *call.amax = 0;
+  }
+  for (const GemmJob& job : call.jobs) {
+    std::fill_n(job.bias_grad, job.bias_grad != nullptr ? job.w.lines : 0, 0.0F);
+  }
+  const Schedule wish = solution != nullptr ? Schedule::of(*solution) : Schedule{};
+  std::optional<TileQuantizer> storage;
+  const TileQuantizer* quantizer = call.quantized != nullptr
+                                       ? &storage.emplace(ctx, std::span(&call.quantized, 1), *call.quantize_options)
+                                       : nullptr;
+  if (call.jobs.size() != 1) {
+    run_many(ctx, call, wish, quantizer);
+  } else if (work_of(call.jobs[0], call) != 0) {
+    const CpuProduct product(call, call.jobs[0], wish, Division(ctx, call, wish).threads(), quantizer);
+    product.run(Scratch(ctx, 1, product.scratch_bytes()).of(0));
+  }
+}
+
+bool gemm_can_quantize(const Context& /*ctx*/, const QuantizedTensor& out, const QuantizeOptions& options) {
+  const Block block = out.scheme.block;
+  return out.shape.count() != 0 &&
+         (options.delayed || (block.across == 1 && block.along != Block::kWhole && !out.global));
+}
+
+std::vector<Solution> gemm_solutions(const Context& ctx, const GemmCall& call) {
+  const GemmJob& largest = *std::ranges::max_element(call.jobs, {}, [&](const GemmJob& j) { return work_of(j, call); });
+  const Division division(ctx, call, {});
+  if (work_of(largest, call) == 0) {
+    return {Schedule{Flow::kBlocked}.solution()};
+  }
+  const CpuProduct product(call, largest, {}, division.threads_of(largest), nullptr);
+  const bool is_alone = call.jobs.size() == 1;
+  std::vector<Schedule> schedules = product.workload().alternatives(
+      product.schedule(), is_alone ? Division::most_threads(ctx) : product.schedule().threads);
+  schedules.insert(schedules.begin(), product.schedule());
+  if (std::ranges::any_of(call.jobs, [&](const GemmJob& job) { return job.a.lines != largest.a.lines; })) {
+    schedules.insert(schedules.begin(), Schedule{});
+  }
+  std::vector<Solution> solutions;
+  for (Schedule& schedule : schedules) {
+    schedule.threads = is_alone ? schedule.threads : division.threads();
+    if (std::ranges::find(solutions, schedule.solution()) == solutions.end()) {
+      solutions.push_back(schedule.solution());
     }
-    Product(ctx, left, right).run(options.bias, whole.slice(part * left.rows, left.rows));
+  }
+  return solutions;
+}
+
+void check_gemm_solution(const Context& /*ctx*/, const tuning::GemmProblem& problem, const Solution& solution,
+                         bool is_forced) {
+  const Schedule schedule = Schedule::of(solution);
+  const Family family = schedule.float32 ? Family::kFloat32 : family_of(problem, kernel_traits());
+  const char* reason =
+      obstacle(schedule.flow.value_or(Flow::kBlocked), family, problem.a.transposed, !problem.b.transposed);
+  if (schedule.float32 && !is_forced) {
+    reason = "another family sums in another order, so only a call can ask for it";
+  } else if (problem.threads != 0 && schedule.threads > problem.threads) {
+    reason = "it wants more threads than the program allows";
+  }
+  if (reason != nullptr) {
+    throw ValueError("solution '", solution.text(), "' does not support this problem: ", reason);
   }
 }
 

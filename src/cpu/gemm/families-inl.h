@@ -15,6 +15,7 @@ namespace nybble::cpu::HWY_NAMESPACE {
 inline constexpr bool kHasDotProducts = HWY_TARGET == HWY_AVX3_ZEN4;
 inline constexpr bool kHasInt8 = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2;
 
+inline constexpr Index kVectorBytes = HWY_MAX_BYTES;
 inline constexpr Index kTileRows = kLanes == 16 ? 8 : 4;
 inline constexpr Index kTilePanels = HWY_ARCH_ARM_A64 ? 6 : (HWY_TARGET <= HWY_AVX2 ? 3 : 2);
 

@@ -42,40 +42,91 @@ struct PanelLayout {
   Index bytes;
 };
 
-/// The most lines that one call of `Pack` takes.
+/// The lines that are packed at a time, if memory runs across them.
 inline constexpr Index kMaxPackLines = 256;
+
+/// How many of `left` panels the next register tile takes. One alone would be bound by its loads.
+constexpr Index panels_in_tile(Index left, Index most) {
+  return left == most + 1 && most > 2 ? most - 1 : std::min(left, most);
+}
+
+/// Staged lines stay in their own order, with no transposition: `kWordsPerPanel` words for each of a vector's worth of
+/// lines, and then their scales as in a panel.
+constexpr Index staged_scales(Index lanes) { return lanes * kWordsPerPanel * 4; }
+inline constexpr Index kStagedBytes = staged_scales(16) + 16 * 64;
 
 enum class Side : std::uint8_t { kA, kW };
 
-/// Packs `region` of `x`, whose columns are the depth, into consecutive panels.
-using Pack = void(const GemmInput& x, Side side, Region region, const PanelLayout& layout, std::byte* panels);
+/// Packs one part of `region` of `x`, whose columns are the depth, into consecutive panels.
+using Pack = void(const GemmInput& x, Side side, int part, Region region, const PanelLayout& layout, std::byte* panels);
+/// Stages the lines of one panel, of an operand whose memory runs along them.
+using Stage = void(const GemmInput& x, int part, Region region, const PanelLayout& layout, std::byte* staged);
 
-/// out = sum * row_factor * col_factor + bias. The last two arrays are padded to whole vectors.
+/// What becomes of finished sums; see MatmulOptions. Everything starts at the same corner of the output, and the
+/// arrays for columns are padded to whole vectors.
 struct Epilogue {
   Matrix out;
-  const float* row_factors;
-  const float* col_factors;
-  const float* bias;
+  const float* row_factors = nullptr;
+  const float* col_factors = nullptr;
+  const float* bias = nullptr;
+
+  bool is_plain = true;  ///< whether nothing below is set
+  const float* alphas = nullptr;
+  float beta = 0;
+  std::optional<Matrix> c;
+  std::optional<Matrix> aux;
+  Activation activation = Activation::kIdentity;
+  bool backward = false;
+  numerics::u32* amax = nullptr;  ///< this thread's own
+  float* column_sums = nullptr;   ///< one row for each tile's rows
+  Index column_sums_stride = 0;
+};
+
+/// Finishes up to one tile's rows. `tile` holds a vector for each row, and `panel_floats` later the next columns.
+using FinishTile = void(float* tile, Index panel_floats, Region region, const Epilogue& epilogue);
+
+/// Memory that is fetched a step at a time while the multiplier is busy.
+struct Ahead {
+  const std::byte* next = nullptr;
+  Index step = 0;
 };
 
 /// The product of a run of `a`'s panels and a run of `w`'s, for one panel depth.
 struct BlockJob {
   const std::byte* a;
   const std::byte* w;
-  Region region;  ///< of the output
+  Index rows;
+  Index cols;
   Index depth;
-  float* sums;  ///< the running totals of the region, tile by tile
+  float* sums;  ///< the running totals, tile by tile
   bool is_first;
-  const Epilogue* epilogue;  ///< set for the last panel depth, whose totals go there and not back to `sums`
+  const Epilogue* epilogue;  ///< set for the last pass, whose totals go there and not back to `sums`
 };
 
-using MultiplyBlock = void(const BlockJob& job, const PanelLayout& layout);
+/// The product of one panel's worth of staged lines and a run of panels, for one panel depth.
+struct StagedJob {
+  const std::byte* staged;
+  const std::byte* panels;
+  Index panel_count;
+  Index depth;
+  float* sums;  ///< a square of the staged lines by each panel's
+  bool is_first;
+};
+
+using MultiplyBlock = void(const BlockJob& job, const PanelLayout& layout, FinishTile* finish);
+using MultiplyStaged = void(const StagedJob& job, const PanelLayout& layout, Ahead& ahead);
+/// Finishes the squares of a StagedJob. The staged lines are the rows of `region` or, if they are `w`'s, its columns.
+using FinishSquares = void(float* sums, Side staged, Region region, const Epilogue& epilogue);
 /// Widens a vector of any type and stride to float32, padded to a multiple of 64.
 using ReadVector = void(const Matrix& x, float* out);
 
 KernelTraits kernel_traits();
 Pack* pack_kernel();
-MultiplyBlock* multiply_kernel();
+Stage* stage_kernel();
+MultiplyBlock* multiply_block_kernel();
+MultiplyStaged* multiply_staged_kernel();
+FinishTile* finish_tile_kernel();
+FinishSquares* finish_squares_kernel();
 ReadVector* read_vector_kernel();
 
 }  // namespace nybble::cpu

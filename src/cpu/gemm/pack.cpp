@@ -14,12 +14,34 @@ HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr Index kVectorBytes = HWY_MAX_BYTES;
 constexpr Index kStageBytes = 16384;
+
+template <bool kTf32, class T>
+HWY_INLINE void cut_part(float* HWY_RESTRICT rest, int part, T* HWY_RESTRICT out, Index width) {
+  for (; part > 0; --part) {
+    for (Index i = 0; i < width; ++i) {
+      rest[i] -= numerics::leading_part<kTf32>(rest[i]);
+    }
+  }
+  auto* bits = pointer_cast<hwy::MakeUnsigned<T>>(out);
+  for (Index i = 0; i < width; ++i) {
+    bits[i] = numerics::to_bits(numerics::leading_part<kTf32>(rest[i])) >> (32 - 8 * sizeof(T));
+  }
+}
+
+template <class T>
+void read_part(const Matrix& x, Precision precision, int part, Region region, T* out, Index width) {
+  HWY_ALIGN float rest[std::max(2 * kWordsPerPanel, kMaxPackLines)];
+  for (Index row = 0; row < region.rows; ++row, out += width) {
+    read_region(x, {region.row + row, region.col, 1, region.cols}, rest, width);
+    numerics::has_tf32_parts(precision) ? cut_part<true>(rest, part, out, width)
+                                        : cut_part<false>(rest, part, out, width);
+  }
+}
 
 /// `region` is in the orientation of the operand's memory. `T` is float, BFloat16, or u8 for bare E2M1 codes.
 template <class T>
-void stage(const GemmInput& x, Region region, T* out, Index width) {
+void stage(const GemmInput& x, int part, Region region, T* out, Index width) {
   if constexpr (sizeof(T) == 1) {
     const QuantizedMatrix& q = *x.q;  // NOLINT(bugprone-unchecked-optional-access)
     for (Index row = 0; row < region.rows; ++row) {
@@ -30,6 +52,8 @@ void stage(const GemmInput& x, Region region, T* out, Index width) {
     }
   } else if (x.q) {
     decode_region(*x.q, region, x.in_values, out, width);
+  } else if (x.precision != Precision::kFloat32) {
+    read_part(x.runs_across_lines() ? x.plain.transposed() : x.plain, x.precision, part, region, out, width);
   } else {
     read_region(x.runs_across_lines() ? x.plain.transposed() : x.plain, region, out, width);
   }
@@ -65,7 +89,7 @@ void zero_rows(T* staged, Index first, Index last, Index width) {
 
 /// For an operand whose memory runs along its lines: words are there already, and only have to be transposed.
 template <class T>
-void pack_along(const GemmInput& x, Region region, const PanelLayout& layout, std::byte* panel) {
+void pack_along(const GemmInput& x, int part, Region region, const PanelLayout& layout, std::byte* panel) {
   HWY_ALIGN T staged[kStageBytes / sizeof(T)];
   const Index words = layout.words(region.cols);
   const Index width = round_up(words * 4 / static_cast<Index>(sizeof(T)), kChunk);
@@ -76,7 +100,7 @@ void pack_along(const GemmInput& x, Region region, const PanelLayout& layout, st
     prefetch(x, rest > 0 ? Region{region.row + line + kLanes, region.col, std::min(kLanes, rest), region.cols}
                          : Region{region.row, deeper, std::min(kLanes, region.rows),
                                   std::min(region.cols, x.depth - deeper)});
-    stage(x, {region.row + line, region.col, lines, region.cols}, staged, width);
+    stage(x, part, {region.row + line, region.col, lines, region.cols}, staged, width);
     zero_rows(staged, lines, kLanes, width);
     for (Index word = 0; word < words; word += kLanes) {
       U32s square[kLanes];
@@ -114,7 +138,7 @@ HWY_INLINE U32s interleave_rows(const T* first, Index width) {
 
 /// For an operand whose memory runs across its lines: lanes are there already, and rows have to be interleaved.
 template <class T>
-void pack_across(const GemmInput& x, Region region, const PanelLayout& layout, std::byte* panels) {
+void pack_across(const GemmInput& x, int part, Region region, const PanelLayout& layout, std::byte* panels) {
   constexpr Index kPerWord = 4 / sizeof(T);
   constexpr Index kBandWords = kStageBytes / (4 * kMaxPackLines);
   constexpr Index kBand = kBandWords * kPerWord;
@@ -127,7 +151,7 @@ void pack_across(const GemmInput& x, Region region, const PanelLayout& layout, s
     const Index band_words = std::min(kBandWords, words - word);
     prefetch(x, {region.col + first + kBand, region.row, std::min(kBand, x.depth - region.col - first - kBand),
                  region.rows});
-    stage(x, {region.col + first, region.row, present, region.rows}, staged, width);
+    stage(x, part, {region.col + first, region.row, present, region.rows}, staged, width);
     zero_rows(staged, present, band_words * kPerWord, width);
     for (Index line = 0; line < region.rows; line += kLanes) {
       u32* out = pointer_cast<u32>(panels + line / kLanes * layout.bytes + word * kVectorBytes);
@@ -217,11 +241,14 @@ void pack_scales(const GemmInput& x, Region region, Index period, float* HWY_RES
 }
 
 template <class T>
-void pack_as(const GemmInput& x, Side side, Region region, const PanelLayout& layout, std::byte* panels) {
+void pack_as(const GemmInput& x, Side side, int part, Region region, const PanelLayout& layout, std::byte* panels) {
   if (x.runs_across_lines()) {
-    pack_across<T>(x, region, layout, panels);
+    for (Index line = 0; line < region.rows; line += kMaxPackLines) {
+      pack_across<T>(x, part, {region.row + line, region.col, std::min(kMaxPackLines, region.rows - line), region.cols},
+                     layout, panels + line / kLanes * layout.bytes);
+    }
   } else {
-    pack_along<T>(x, region, layout, panels);
+    pack_along<T>(x, part, region, layout, panels);
   }
   for (Index line = 0; layout.period != 0 && line < region.rows; line += kLanes, panels += layout.bytes) {
     pack_scales(x, {region.row + line, region.col, std::min(kLanes, region.rows - line), region.cols}, layout.period,
@@ -232,15 +259,33 @@ void pack_as(const GemmInput& x, Side side, Region region, const PanelLayout& la
   }
 }
 
-void pack(const GemmInput& x, Side side, Region region, const PanelLayout& layout, std::byte* panels) {
+void pack(const GemmInput& x, Side side, int part, Region region, const PanelLayout& layout, std::byte* panels) {
   if (layout.family == Family::kFloat32) {
-    pack_as<float>(x, side, region, layout, panels);
+    pack_as<float>(x, side, part, region, layout, panels);
   } else if (layout.family == Family::kBFloat16) {
     if constexpr (kHasDotProducts) {
-      pack_as<BFloat16>(x, side, region, layout, panels);
+      pack_as<BFloat16>(x, side, part, region, layout, panels);
     }
   } else if constexpr (kHasInt8) {
-    pack_as<u8>(x, side, region, layout, panels);
+    pack_as<u8>(x, side, part, region, layout, panels);
+  }
+}
+
+template <class T>
+void stage_as(const GemmInput& x, int part, Region region, std::byte* staged) {
+  constexpr Index kWidth = kWordsPerPanel * 4 / sizeof(T);
+  stage(x, part, region, pointer_cast<T>(staged), kWidth);
+  zero_rows(pointer_cast<T>(staged), region.rows, kLanes, kWidth);
+}
+
+void stage_lines(const GemmInput& x, int part, Region region, const PanelLayout& layout, std::byte* staged) {
+  if (layout.family == Family::kFloat32) {
+    stage_as<float>(x, part, region, staged);
+  } else if constexpr (kHasDotProducts) {
+    stage_as<BFloat16>(x, part, region, staged);
+  }
+  if (layout.period != 0) {
+    pack_scales(x, region, layout.period, pointer_cast<float>(staged + staged_scales(kLanes)));
   }
 }
 
@@ -254,6 +299,7 @@ HWY_AFTER_NAMESPACE();
 namespace nybble::cpu {
 
 Pack* pack_kernel() { return NYBBLE_KERNEL(pack); }
+Stage* stage_kernel() { return NYBBLE_KERNEL(stage_lines); }
 ReadVector* read_vector_kernel() { return NYBBLE_KERNEL(read_vector); }
 
 }  // namespace nybble::cpu

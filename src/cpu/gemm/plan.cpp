@@ -7,8 +7,6 @@ namespace {
 
 using numerics::u32;
 
-constexpr Index kWordsPerPanel = 128;  // so that a register tile's panels fit in L1
-
 /// Bounds on the binary exponents of an operand's scales. Both include 0, so they also bound any subset of them.
 struct ScaleRange {
   int lowest = 0;
@@ -105,9 +103,30 @@ bool blocks_follow_sum(const GemmInput& x) {
   return (q.axis == Axis::kColumn) == x.transposed || (q.scheme.block.across == q.scheme.block.along && q.one_global);
 }
 
-bool fits_bfloat16(const GemmInput& x) { return x.q ? blocks_follow_sum(x) : x.plain.dtype == DType::kBFloat16; }
+/// The narrowest family that holds an operand, or its parts, exactly.
+Family narrowest(const tuning::OperandType& x, Precision precision) {
+  if (x.scheme) {
+    const Family narrow = x.scheme->format == Format::kE2M1 ? Family::kInt8 : Family::kBFloat16;
+    return x.blocks_follow_sum ? narrow : Family::kFloat32;
+  }
+  const bool is_cut = x.dtype == DType::kFloat32 && precision != Precision::kFloat32;
+  const bool fits = x.dtype == DType::kBFloat16 || (is_cut && !numerics::has_tf32_parts(precision));
+  return fits ? Family::kBFloat16 : Family::kFloat32;
+}
 
-bool fits_int8(const GemmInput& x) { return x.q && x.q->is_packed() && blocks_follow_sum(x); }
+Family narrowest(const GemmInput& x) {
+  return narrowest(x.q ? tuning::OperandType{.scheme = x.q->scheme, .blocks_follow_sum = blocks_follow_sum(x)}
+                       : tuning::OperandType{.dtype = x.plain.dtype},
+                   x.precision);
+}
+
+Family common_family(Family a, Family w, const KernelTraits& traits) {
+  const Family family = std::min(a, w);
+  if (family == Family::kInt8 && traits.has_int8) {
+    return family;
+  }
+  return traits.has_bfloat16 ? std::min(family, Family::kBFloat16) : Family::kFloat32;
+}
 
 Index block_length(const GemmInput& x) { return x.q ? x.q->scheme.block.along : Block::kWhole; }
 
@@ -125,13 +144,24 @@ void place_scales(GemmInput& x, Family family, ScaleRange range) {
 
 }  // namespace
 
-GemmPlan plan_gemm(GemmInput& a, GemmInput& w, const KernelTraits& traits) {
-  GemmPlan plan;
-  if (traits.has_int8 && fits_int8(a) && fits_int8(w)) {
-    plan.family = Family::kInt8;
-  } else if (traits.has_bfloat16 && fits_bfloat16(a) && fits_bfloat16(w)) {
-    plan.family = Family::kBFloat16;
+GemmInput::GemmInput(const GemmOperand& x, const GemmCall& call)
+    : plain(x.plain), transposed(x.transposed), rows(x.lines), depth(x.depth) {
+  if (x.q != nullptr && depth != 0) {  // an empty sum has no scale to read
+    q = matrix_of(*x.q, x.part, x.parts);
+    depth = transposed ? q->rows : q->cols;
+  } else if (call.narrows(x)) {
+    precision = call.precision;
+    parts = numerics::part_count(precision);
   }
+}
+
+Family family_of(const tuning::GemmProblem& problem, const KernelTraits& traits) {
+  return common_family(narrowest(problem.a, problem.precision), narrowest(problem.b, problem.precision), traits);
+}
+
+GemmPlan plan_gemm(GemmInput& a, GemmInput& w, const KernelTraits& traits, bool force_float32) {
+  GemmPlan plan{.family = force_float32 ? Family::kFloat32 : common_family(narrowest(a), narrowest(w), traits),
+                .terms = numerics::terms_of(a.parts, w.parts)};
   const bool narrow = plan.family != Family::kFloat32;
   const ScaleRange a_range = narrow ? range_of(a) : ScaleRange{};
   const ScaleRange w_range = narrow ? range_of(w) : ScaleRange{};
@@ -150,14 +180,14 @@ GemmPlan plan_gemm(GemmInput& a, GemmInput& w, const KernelTraits& traits) {
     }
   }
   const Index depth = std::max<Index>(a.depth, 1);
-  const Index panels = ceil_div(depth, kWordsPerPanel * elements_per_word(plan.family));
-  plan.panel_depth = round_up(ceil_div(depth, panels), alignment);
+  const Index deepest = kWordsPerPanel * elements_per_word(plan.family);
+  plan.panel_depth = round_up(ceil_div(depth, ceil_div(depth, deepest)), std::min(alignment, deepest));
   return plan;
 }
 
-void line_factors(const GemmInput& x, Family family, float* out) {
+void line_factors(const GemmInput& x, Family family, Index first, Index count, float* out) {
   if (!x.q || family == Family::kFloat32) {
-    std::fill_n(out, x.rows, 1.0F);
+    std::fill_n(out, count, 1.0F);
     return;
   }
   const QuantizedMatrix& q = *x.q;
@@ -170,11 +200,11 @@ void line_factors(const GemmInput& x, Family family, float* out) {
     return q.globals != nullptr ? numerics::apply_global(1, q.global(line), q.global_form, range) : 1.0F;
   };
   if (q.one_global && q.scheme.block != Block::row()) {
-    std::fill_n(out, x.rows, factor(0));
+    std::fill_n(out, count, factor(0));
     return;
   }
-  for (Index line = 0; line < x.rows; ++line) {
-    out[line] = factor(line);
+  for (Index line = 0; line < count; ++line) {
+    out[line] = factor(first + line);
   }
 }
 

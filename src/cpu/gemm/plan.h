@@ -1,7 +1,7 @@
 // Which micro-kernel a product runs on, and where each scale is applied.
 #pragma once
 
-#include "core/matrix.h"
+#include "core/gemm_call.h"
 
 namespace nybble::cpu {
 
@@ -10,21 +10,28 @@ enum class Family : std::uint8_t { kFloat32, kBFloat16, kInt8 };
 
 constexpr Index elements_per_word(Family family) { return Index{1} << static_cast<int>(family); }
 
+inline constexpr Index kWordsPerPanel = 128;  // at most, so that a register tile's panels fit in L1
+
 /// What the active target can do.
 struct KernelTraits {
-  Index lanes;        ///< and so rows in a packed panel
-  Index tile_panels;  ///< of `w`, in one register tile
+  Index lanes;      ///< and so rows in a packed panel
+  Index tile_rows;  ///< of one register tile
+  Index tile_panels;
   bool has_bfloat16;
   bool has_int8;
 };
 
 /// One operand, seen as `rows` lines of `depth` elements to sum over.
 struct GemmInput {
+  GemmInput(const GemmOperand& x, const GemmCall& call);
+
   Matrix plain;  ///< in that orientation, unless the operand is quantized
   std::optional<QuantizedMatrix> q;
   bool transposed = false;  ///< whether the rows of `q` run across the lines
   Index rows = 0;
   Index depth = 0;
+  Precision precision = Precision::kFloat32;  ///< how a float32 operand is cut into parts
+  int parts = 1;
 
   // The plan's choices. Scales that are in neither place multiply whole lines, in the epilogue.
   Scaling in_values = Scaling::kNone;
@@ -41,13 +48,17 @@ struct GemmPlan {
   Family family = Family::kFloat32;
   Index period = 0;       ///< elements in each partial sum that is scaled; 0 if none is
   Index panel_depth = 0;  ///< elements that are summed from zero before they join the total
+  numerics::Terms terms;
 };
 
 /// Chooses the narrowest family that holds both operands exactly, and completes them. Only shapes, schemes and the
 /// range of the scales enter into it, so the order of the sums does not depend on threads or tiles.
-GemmPlan plan_gemm(GemmInput& a, GemmInput& w, const KernelTraits& traits);
+GemmPlan plan_gemm(GemmInput& a, GemmInput& w, const KernelTraits& traits, bool force_float32);
 
-/// Fills `out` with the factor that the epilogue owes each line.
-void line_factors(const GemmInput& x, Family family, float* out);
+/// The family of a problem whose scales are moderate.
+Family family_of(const tuning::GemmProblem& problem, const KernelTraits& traits);
+
+/// Fills `out` with the factor that the epilogue owes each of `count` lines.
+void line_factors(const GemmInput& x, Family family, Index first, Index count, float* out);
 
 }  // namespace nybble::cpu

@@ -139,11 +139,10 @@ struct QuantizeConfig {
   }
 };
 
-/// Decodes a matrix, or copies a plain one, keeping its orientation and padding it with zeros.
+/// Decodes a matrix, keeping its orientation and padding it with zeros.
 struct ConvertConfig {
   static constexpr const char* kKernel = "convert";
   static constexpr const char* kType = "ConvertConfig";
-  int from_dtype;  ///< kCodes if it is quantized
   Encoding from;
   int scaling;  ///< nybble::Scaling
   int undo_hadamard;
@@ -152,7 +151,6 @@ struct ConvertConfig {
   int regrouped;  ///< whether values are divided by a new scale for each line
 
   struct Arguments {
-    PlainView plain;
     QuantizedView q;
     PlainView out;  ///< for codes, its row stride is in bytes
     const float* line_scales;
@@ -172,30 +170,6 @@ struct RescaleConfig {
     QuantizedView to;
   };
 };
-
-/// out = sums * line factors + bias; or, with no `out_dtype`, just the product of two tensor-wide factors.
-struct FinishConfig {
-  static constexpr const char* kKernel = "finish";
-  static constexpr const char* kType = "FinishConfig";
-  int a_is_scaled;
-  Encoding a;
-  int w_is_scaled;
-  Encoding w;
-  int bias_dtype;  ///< or kAbsent
-  int out_dtype;
-
-  struct Arguments {
-    const float* sums;  ///< null for an empty sum
-    i64 sums_stride;
-    QuantizedView a;
-    QuantizedView w;
-    PlainView bias;
-    PlainView out;
-  };
-};
-
-/// Where cuBLASLt finds beta, in floats after alpha. Both must be 16-byte aligned.
-inline constexpr int kBetaOffset = 4;
 
 /// The product of two bfloat16 matrices whose partial sums take float32 scales.
 struct ScaledGemmConfig {

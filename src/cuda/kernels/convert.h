@@ -1,7 +1,7 @@
 // Codes to values, for `dequantize` and for products in a wider type; and to other codes, for other tensor cores.
 #pragma once
 
-#include "cuda/kernels/memory.h"
+#include "cuda/kernels/stack.h"
 #include "nybble/numerics/hadamard.h"
 
 namespace nybble::cuda {
@@ -99,31 +99,24 @@ NYBBLE_DEVICE void convert(const ConvertConfig::Arguments& arguments) {
     undo_hadamard_down<kConfig>(arguments);
     return;
   }
-  const i64 runs = (out.cols + kRun - 1) / kRun;
-  const i64 row = global_thread_index() / runs;
-  const i64 col = (global_thread_index() - row * runs) * kRun;
-  if (row >= out.rows) {
+  const auto [matrix, row, col] = RunPlace(out);
+  if (matrix != 0) {
     return;
   }
-  Run values;
-  if constexpr (kConfig.from_dtype != kCodes) {
-    load_run<kConfig.from_dtype>(arguments.plain, row, col, values);
-    store_run<kConfig.to_dtype>(out, row, col, values);
-  } else {
-    const bool inside = row < (kFrom.line_major != 0 ? q.lines : q.depth);
-    const i64 cols = inside ? (kFrom.line_major != 0 ? q.depth : q.lines) : 0;
-    const CodeRun codes = load_codes<kFrom.is_packed()>(q.codes + row * q.pitch, col, cols);
-    if constexpr (kConfig.to_dtype != kCodes) {
-      decode_run<kConfig>(q, codes, row, col, values);
-      if constexpr (kConfig.undo_hadamard != 0) {
-        numerics::inverse_hadamard(values);
-      }
-      store_run<kConfig.to_dtype>(out, row, col, values);
-    } else if constexpr (kConfig.to_format == kFrom.format) {
-      store_codes<kFrom.is_packed()>(address_of<kCodes>(out, row, 0), col, out.cols, codes);
-    } else {
-      store_codes<false>(address_of<kCodes>(out, row, 0), col, out.cols, to_e4m3<kConfig>(arguments, row, col, codes));
+  const bool inside = row < (kFrom.line_major != 0 ? q.lines : q.depth);
+  const i64 cols = inside ? (kFrom.line_major != 0 ? q.depth : q.lines) : 0;
+  const CodeRun codes = load_codes<kFrom.is_packed()>(q.codes + row * q.pitch, col, cols);
+  if constexpr (kConfig.to_dtype != kCodes) {
+    Run values;
+    decode_run<kConfig>(q, codes, row, col, values);
+    if constexpr (kConfig.undo_hadamard != 0) {
+      numerics::inverse_hadamard(values);
     }
+    store_run<kConfig.to_dtype>(out, row, col, values);
+  } else if constexpr (kConfig.to_format == kFrom.format) {
+    store_codes<kFrom.is_packed()>(address_of<kCodes>(out, row, 0), col, out.cols, codes);
+  } else {
+    store_codes<false>(address_of<kCodes>(out, row, 0), col, out.cols, to_e4m3<kConfig>(arguments, row, col, codes));
   }
 }
 

@@ -1,7 +1,8 @@
-// What cuBLASLt cannot fuse: scales for whole lines, a bias of any type, and an output that it could not align.
+// The epilogue of a product, where cuBLASLt cannot fuse all of it or cannot write the output in place.
 #pragma once
 
-#include "cuda/kernels/memory.h"
+#include "cuda/kernels/stack.h"
+#include "nybble/numerics/activation.h"
 
 namespace nybble::cuda {
 
@@ -17,39 +18,78 @@ NYBBLE_DEVICE float line_factor(const QuantizedView& q, i64 line) {
   }
 }
 
-template <FinishConfig kConfig>
-NYBBLE_DEVICE void finish(const FinishConfig::Arguments& arguments) {
-  const PlainView& out = arguments.out;
-  const auto factor = [&](i64 row, i64 col) {
-    return line_factor<kConfig.a_is_scaled, kConfig.a>(arguments.a, row) *
-           line_factor<kConfig.w_is_scaled, kConfig.w>(arguments.w, col);
-  };
-  if constexpr (kConfig.out_dtype == kAbsent) {
-    if (global_thread_index() == 0) {
-      static_cast<float*>(out.data)[0] = factor(0, 0);
-      static_cast<float*>(out.data)[kBetaOffset] = 0;
-    }
-  } else {
-    const i64 runs = (out.cols + kRun - 1) / kRun;
-    const i64 row = global_thread_index() / runs;
-    const i64 col = (global_thread_index() - row * runs) * kRun;
-    if (row >= out.rows) {
-      return;
-    }
-    Run values = {};
-    if (arguments.sums != nullptr) {
-      load_run<kFloat32>({const_cast<float*>(arguments.sums), out.rows, out.cols, arguments.sums_stride, 1}, row, col,
-                         values);
-    }
-    Run bias = {};
-    if constexpr (kConfig.bias_dtype != kAbsent) {
-      load_run<kConfig.bias_dtype>(arguments.bias, 0, col, bias);
-    }
+/// Calls `combine(value, loaded)` with the run of `x`, if there is an `x`.
+template <int kDType, class Combine>
+NYBBLE_DEVICE void combine_run(Run& values, const PlainView& x, i64 row, i64 col, Combine combine) {
+  if constexpr (kDType != kAbsent) {
+    Run loaded;
+    load_run<kDType>(x, row, col, loaded);
     NYBBLE_UNROLL
     for (int i = 0; i < kRun; ++i) {
-      values[i] = values[i] * factor(row, numerics::smaller(col + i, out.cols - 1)) + bias[i];
+      values[i] = combine(values[i], loaded[i]);
     }
-    store_run<kConfig.out_dtype>(out, row, col, values);
+  }
+}
+
+template <FinishConfig kConfig>
+NYBBLE_DEVICE float factor_of(const FinishConfig::Arguments& arguments, i64 row, i64 col) {
+  return line_factor<kConfig.a_is_scaled, kConfig.a>(arguments.a, row) *
+         line_factor<kConfig.w_is_scaled, kConfig.w>(arguments.w, col);
+}
+
+/// Returns the bits of the run's amax.
+template <FinishConfig kConfig>
+NYBBLE_DEVICE u32 finish_run(const FinishConfig::Arguments& arguments, i64 matrix, i64 row, i64 col) {
+  constexpr auto kActivation = static_cast<Activation>(kConfig.activation);
+  const PlainView sums = arguments.sums.at(matrix, kFloat32);
+  const PlainView aux = arguments.aux.at(matrix, kConfig.aux_dtype);
+  Run values;
+  load_run<kFloat32>(sums, row, col, values);
+  NYBBLE_UNROLL
+  for (int i = 0; i < kRun; ++i) {
+    values[i] =
+        values[i] * factor_of<kConfig>(arguments, row, numerics::smaller(col + i, sums.cols - 1)) * arguments.alpha;
+  }
+  combine_run<kConfig.alphas_dtype>(values, arguments.alphas, 0, col, [](float z, float alpha) { return z * alpha; });
+  combine_run<kConfig.bias_dtype>(values, arguments.bias.at(matrix, kConfig.bias_dtype), 0, col,
+                                  [](float z, float bias) { return z + bias; });
+  combine_run<kConfig.c_dtype>(values, arguments.c.at(matrix, kConfig.c_dtype), row, col,
+                               [&](float z, float c) { return z + arguments.beta * c; });
+  if constexpr (kConfig.backward != 0) {
+    combine_run<kConfig.aux_dtype>(
+        values, aux, row, col, [](float z, float saved) { return z * numerics::activation_slope<kActivation>(saved); });
+  } else if constexpr (kConfig.aux_dtype != kAbsent) {
+    store_run<kConfig.aux_dtype>(aux, row, col, values);
+  }
+  u32 amax = 0;
+  NYBBLE_UNROLL
+  for (int i = 0; i < kRun; ++i) {
+    values[i] = kConfig.backward != 0 ? values[i] : numerics::activate<kActivation>(values[i]);
+    amax = numerics::larger(amax, col + i < sums.cols ? numerics::magnitude_bits(values[i]) : 0);
+  }
+  if constexpr (kConfig.keeps_float32 != 0) {
+    store_run<kFloat32>(sums, row, col, values);
+  }
+  store_run<kConfig.out_dtype>(arguments.out.at(matrix, kConfig.out_dtype), row, col, values);
+  return amax;
+}
+
+template <FinishConfig kConfig>
+NYBBLE_DEVICE void finish(const FinishConfig::Arguments& arguments) {
+  if constexpr (kConfig.out_dtype == kAbsent) {
+    if (global_thread_index() == 0) {
+      auto* scalars = static_cast<float*>(arguments.out.first.data);
+      scalars[0] = factor_of<kConfig>(arguments, 0, 0) * arguments.alpha;
+      scalars[kBetaOffset] = arguments.beta;
+    }
+  } else {
+    const auto [matrix, row, col] = RunPlace(arguments.out.first);
+    const u32 amax = matrix < arguments.count ? finish_run<kConfig>(arguments, matrix, row, col) : 0;
+    if constexpr (kConfig.has_amax != 0) {
+      if (const u32 of_warp = lanes_max<kWarp>(amax); thread_index() % kWarp == 0) {
+        atomic_max(arguments.amax, of_warp);
+      }
+    }
   }
 }
 

@@ -1,0 +1,62 @@
+// One product on the CPU. All threads pack a block of one operand, to its whole depth. Each task then takes a strip of
+// the other, one panel depth at a time.
+#pragma once
+
+#include "cpu/gemm/schedule.h"
+#include "cpu/quantize/tile_quantizer.h"
+
+namespace nybble::cpu {
+
+class CpuProduct {
+ public:
+  /// The job's output is not empty. `quantizer` is null unless the call has a quantized output.
+  CpuProduct(const GemmCall& call, const GemmJob& job, const Schedule& wish, int most_threads,
+             const TileQuantizer* quantizer);
+
+  [[nodiscard]] Workload workload() const { return {a_, w_, plan_, traits_}; }
+  [[nodiscard]] const Schedule& schedule() const { return schedule_; }
+  [[nodiscard]] Index scratch_bytes() const { return shared_bytes_ + schedule_.threads * task_bytes_; }
+
+  /// Never throws.
+  void run(std::byte* scratch) const;
+
+ private:
+  struct Task;
+
+  [[nodiscard]] bool streams_a() const { return schedule_.flow == Flow::kStreamA; }
+  [[nodiscard]] const GemmInput& packed() const { return streams_a() ? w_ : a_; }
+  [[nodiscard]] const GemmInput& other() const { return streams_a() ? a_ : w_; }
+  [[nodiscard]] Index depth_of(Index index) const;
+  [[nodiscard]] Index panel_offset(Index depth, int part) const;
+
+  void pack_block(Index first, Index lines, std::byte* panels) const;
+  void run_task(Task& task) const;
+  void multiply_blocked(const Task& task) const;
+  void multiply_streamed(const Task& task) const;
+  [[nodiscard]] Ahead ahead_of(Index line, Index panels) const;
+  [[nodiscard]] Epilogue epilogue_at(const Task& task, Index row) const;
+  void quantize(const Task& task, Index row, Index rows) const;
+  void add_column_sums(const float* sums) const;
+
+  const GemmCall& call_;
+  const GemmJob& job_;
+  const TileQuantizer* quantizer_;
+  GemmInput a_;
+  GemmInput w_;
+  KernelTraits traits_;
+  GemmPlan plan_;
+  PanelLayout layout_;
+  Schedule schedule_;
+  Index depths_;
+  Index strips_;
+  Index packed_unit_;  ///< tasks start on a multiple of these many lines
+  Index other_unit_;
+  Index block_lines_;
+  Index run_lines_;  ///< the most that a task has
+  Index strip_lines_;
+  Index packed_bytes_;
+  Index shared_bytes_;
+  Index task_bytes_;
+};
+
+}  // namespace nybble::cpu

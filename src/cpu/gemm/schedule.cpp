@@ -1,0 +1,186 @@
+#include "cpu/gemm/schedule.h"
+
+#include <limits>
+
+#include "nybble/names.h"
+
+namespace nybble::cpu {
+namespace {
+
+// The first three in the order of Flow. `w` is the transpose of what users call `b`.
+constexpr std::string_view kNames[] = {"blocked", "stream_b", "stream_a", "per_group"};
+constexpr std::string_view kParameters[] = {"strip", "block", "runs", "threads", "family", "band"};
+constexpr std::string_view kFamilies[] = {"fp32"};
+
+constexpr Index kStripLines = 192;
+constexpr Index kStreamedLines = 512;
+constexpr Index kBandLines = 512;
+constexpr Index kMinBlockLines = 256;
+constexpr Index kMaxBlockLines = 3072;
+constexpr Index kBlockBytes = 24 << 20;
+constexpr Index kStreamedBlockBytes = 4 << 20;
+constexpr double kCyclesToMeet = 1500;  // for threads to start and end a parallel loop
+
+double real(Index x) { return static_cast<double>(x); }
+
+/// Cycles for each element of an operand.
+struct Handling {
+  explicit Handling(const GemmInput& x, Family family) {
+    const double word = 1 / real(elements_per_word(family));
+    read = (x.q ? 0.12 : (x.precision != Precision::kFloat32 ? 0.2 : 0.04 * word)) * x.parts;
+    memory = 0.1 * (x.q ? (x.q->is_packed() ? 0.5 : 1) : real(size_of(x.plain.dtype)));
+    pack = read + memory + (x.runs_across_lines() ? 0.1 : 0.2) * word * x.parts;
+  }
+
+  double read;
+  double memory;
+  double pack;
+};
+
+}  // namespace
+
+Schedule Schedule::of(const Solution& solution) {
+  const std::size_t name = find_name("solution", solution.name, kNames);
+  const std::span parameters(kParameters);
+  solution.check_parameters(name == 0 ? parameters : (name == 3 ? parameters.subspan(3, 2) : parameters.first(5)));
+  const auto lines = [&](std::string_view parameter, Index most) {
+    const Index value = solution.number(parameter, 16, most).value_or(0);
+    if (value % 16 != 0) {
+      throw ValueError("solution '", solution.name, "' has ", parameter, "=", value, ", expected a multiple of 16");
+    }
+    return value;
+  };
+  const std::optional<std::string_view> family = solution.find("family");
+  return {name == 3 ? std::nullopt : std::optional(static_cast<Flow>(name)),
+          lines("strip", 4096),
+          lines("block", 16384),
+          lines("band", 16384),
+          solution.number("runs", 1, 4096).value_or(0),
+          static_cast<int>(solution.number("threads", 1, 4096).value_or(0)),
+          family && find_name("family", *family, kFamilies) == 0};
+}
+
+Solution Schedule::solution() const {
+  Solution solution{std::string(kNames[flow ? static_cast<int>(*flow) : 3])};
+  for (const auto& [name, value] : {std::pair<const char*, Index>{"strip", strip},
+                                    {"block", block},
+                                    {"band", flow == Flow::kBlocked ? band : 0},
+                                    {"runs", runs},
+                                    {"threads", threads}}) {
+    if (value != 0) {
+      solution.parameters.emplace_back(name, std::to_string(value));
+    }
+  }
+  return solution;
+}
+
+const char* obstacle(Flow flow, Family family, bool a_runs_across, bool w_runs_across) {
+  if (flow == Flow::kBlocked) {
+    return nullptr;
+  }
+  if (family == Family::kInt8) {
+    return "two 4-bit operands must both be packed";
+  }
+  return (flow == Flow::kStreamA ? a_runs_across : w_runs_across)
+             ? "the streamed operand's memory does not run along the sum"
+             : nullptr;
+}
+
+Index Workload::strip_count(const Schedule& schedule) const {
+  const Index panels = ceil_div(schedule.flow == Flow::kStreamA ? a.rows : w.rows, traits.lanes);
+  const Index fewest = ceil_div(panels * traits.lanes, schedule.strip);
+  const Index most = schedule.flow == Flow::kBlocked ? ceil_div(panels, traits.tile_panels) : panels;
+  return std::max(std::min(round_up(fewest * schedule.runs, schedule.threads) / schedule.runs, most), fewest);
+}
+
+double Workload::cycles(const Schedule& schedule) const {
+  const bool blocked = schedule.flow == Flow::kBlocked;
+  const GemmInput& packed = schedule.flow == Flow::kStreamA ? w : a;
+  const GemmInput& other = schedule.flow == Flow::kStreamA ? a : w;
+  const Index blocks = ceil_div(packed.rows, schedule.block);
+  const Index strips = strip_count(schedule);
+  const Index lines = round_up(ceil_div(packed.rows, blocks * schedule.runs), blocked ? 4 : traits.lanes);
+  const double per_cycle = real(2 * traits.lanes * elements_per_word(plan.family));
+  const double multiply = real(lines * plan.terms.count) / per_cycle;
+
+  const Handling handling(other, plan.family);
+  const bool fits_l2 = real(lines * a.depth * packed.parts) * 4 / real(elements_per_word(plan.family)) < 600e3;
+  const double per_element = blocked ? multiply + handling.pack
+                                     : std::max(multiply * (fits_l2 ? 1.05 : 1.15) + handling.read, handling.memory);
+  const double task = per_element * real(round_up(other.rows, traits.lanes)) / real(strips);
+  const double packing = Handling(packed, plan.family).pack * real(round_up(packed.rows, traits.lanes));
+  return real(a.depth) * (task * real(blocks * ceil_div(strips * schedule.runs, schedule.threads)) +
+                          packing / real(schedule.threads)) +
+         (schedule.threads > 1 ? real(2 * blocks) * kCyclesToMeet : 0);
+}
+
+Schedule Workload::complete(Schedule wish, int most_threads) const {
+  const auto can_take = [&](Flow flow) {
+    return obstacle(flow, plan.family, a.runs_across_lines(), w.runs_across_lines()) == nullptr;
+  };
+  if (wish.flow && !can_take(*wish.flow)) {  // a record knows types, and not the scales that can change the family
+    wish = {.threads = wish.threads};
+  }
+  const auto either = [](Index wished, Index otherwise) { return wished != 0 ? wished : otherwise; };
+  Schedule best;
+  double least = std::numeric_limits<double>::infinity();
+  for (const Flow flow : {Flow::kBlocked, Flow::kStreamW, Flow::kStreamA}) {
+    if (wish.flow.value_or(flow) != flow || !can_take(flow)) {
+      continue;
+    }
+    const GemmInput& packed = flow == Flow::kStreamA ? w : a;
+    const Index line_bytes = std::max<Index>(a.depth * packed.parts * 4 / elements_per_word(plan.family), 1);
+    // A narrow product cannot pay for a trip to memory, so its block stays in cache.
+    const Index bytes = flow == Flow::kBlocked
+                            ? std::clamp(w.rows * (kBlockBytes / 1024), kBlockBytes / 16, kBlockBytes)
+                            : kStreamedBlockBytes;
+    Schedule schedule{flow, either(wish.strip, flow == Flow::kBlocked ? kStripLines : kStreamedLines),
+                      either(wish.block, std::clamp(bytes / line_bytes / 16 * 16, kMinBlockLines, kMaxBlockLines)),
+                      either(wish.band, kBandLines)};
+    schedule.threads = wish.threads != 0 ? std::min(wish.threads, most_threads) : most_threads;
+    const Index most_runs = std::min<Index>(schedule.threads, ceil_div(packed.rows, traits.lanes));
+    for (schedule.runs = either(wish.runs, 1); schedule.runs <= either(wish.runs, most_runs); ++schedule.runs) {
+      if (const double time = cycles(schedule); time < least) {
+        least = time;
+        best = schedule;
+      }
+    }
+  }
+  return best;
+}
+
+std::vector<Schedule> Workload::alternatives(const Schedule& chosen, int most_threads) const {
+  constexpr double kHopeless = 2.5;
+  std::vector<Schedule> found;
+  const auto consider = [&](const Schedule& wish) {
+    const Schedule schedule = complete(wish, most_threads);
+    const auto effect = [&](const Schedule& s) {  // many settings cut a small product alike
+      const Index lines = s.flow == Flow::kStreamA ? w.rows : a.rows;
+      const Index blocks = ceil_div(lines, s.block);
+      return std::tuple(s.flow, strip_count(s), blocks, std::min(s.band, ceil_div(lines, blocks)), s.runs, s.threads);
+    };
+    if (cycles(schedule) < kHopeless * cycles(chosen) && effect(schedule) != effect(chosen) &&
+        std::ranges::find(found, effect(schedule), effect) == found.end()) {
+      found.push_back(schedule);
+    }
+  };
+  for (const Flow flow : {Flow::kBlocked, Flow::kStreamW, Flow::kStreamA}) {
+    const int threads = chosen.threads;
+    for (const int other : {threads, std::max(threads / 2, 1), 2 * threads}) {
+      consider({.flow = flow, .threads = other});
+    }
+    consider({.flow = flow, .runs = 1, .threads = threads});
+    consider({.flow = flow, .runs = 2, .threads = threads});
+    for (const Index strip : {96, 384, 768, 2048}) {
+      consider({.flow = flow, .strip = strip, .threads = threads});
+    }
+    for (const Index block : {64, 128, 256, 1024, 4096}) {
+      consider({.flow = flow, .block = block, .threads = threads});
+    }
+  }
+  consider({.flow = Flow::kBlocked, .band = 128, .threads = chosen.threads});
+  consider({.flow = Flow::kBlocked, .strip = 384, .band = 256, .threads = chosen.threads});
+  return found;
+}
+
+}  // namespace nybble::cpu

@@ -1,0 +1,191 @@
+// The micro-kernel, written once for all three families and for both forms of its broadcast operand.
+#if defined(NYBBLE_GEMM_TILE_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef NYBBLE_GEMM_TILE_INL_H
+#undef NYBBLE_GEMM_TILE_INL_H
+#else
+#define NYBBLE_GEMM_TILE_INL_H
+#endif
+
+#include "cpu/gemm/families-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace nybble::cpu::HWY_NAMESPACE {
+
+/// Where a tile finds the words that it broadcasts, in bytes, and how its sums lie: a vector for each row, and
+/// `kPanelFloats` later the next panel's.
+struct PackedRows {
+  static constexpr Index kRowStep = 4;
+  static constexpr Index kWordStep = kVectorBytes;
+  static constexpr Index kPanelFloats = kTileRows * kLanes;
+};
+
+struct StagedRows {
+  static constexpr Index kRowStep = 4 * kWordsPerPanel;
+  static constexpr Index kWordStep = 4;
+  static constexpr Index kPanelFloats = kLanes * kLanes;
+};
+
+HWY_ALIGN inline constexpr float kZeroSums[kTilePanels * StagedRows::kPanelFloats] = {};
+
+struct TileOperands {
+  const std::byte* a;  // advanced to the tile's first row, as are its scales
+  const std::byte* a_scales;
+  const std::byte* w;
+  Index words;
+  PanelScales a_kind;
+  Ahead ahead;  // takes a step for each word
+};
+
+enum class Scale : u8 { kNone, kByProduct, kByExponentSum };
+
+template <class T>
+HWY_INLINE const T* at(const std::byte* panel, Index offset) {
+  return pointer_cast<const T>(panel + offset);
+}
+
+/// The integer or float sums of `kRows` rows by `kPanels` panels, in registers.
+template <class F, class Rows, Index kRows, Index kPanels>
+class Sums {
+ public:
+  HWY_INLINE Sums(const std::byte* a, const std::byte* w, Index panel_bytes, [[maybe_unused]] Index correction)
+      : a_(a), w_(w), panel_bytes_(panel_bytes) {
+    for_each([&](Index r, Index p) HWY_ATTR {
+      if constexpr (hwy::IsSame<F, Int8Family>()) {
+        sums_[r][p] = hn::Load(kI32, at<std::int32_t>(w, p * panel_bytes + correction));
+      } else {
+        sums_[r][p] = hn::Zero(kF32);
+      }
+    });
+  }
+
+  template <class Body>
+  static HWY_INLINE void for_each(const Body& body) {
+#pragma GCC unroll 16
+    for (Index r = 0; r < kRows; ++r) {
+#pragma GCC unroll 6
+      for (Index p = 0; p < kPanels; ++p) {
+        body(r, p);
+      }
+    }
+  }
+
+  HWY_INLINE void add_word(Index word, Ahead& ahead) {
+    __builtin_prefetch(ahead.next, 0, 2);
+    ahead.next += ahead.step;
+    for_each([&](Index r, Index p) HWY_ATTR {
+      const U32s w = hn::Load(kU32, at<u32>(w_, p * panel_bytes_ + word * kVectorBytes));
+      const U32s a = hn::Set(kU32, *at<u32>(a_, word * Rows::kWordStep + r * Rows::kRowStep));
+      sums_[r][p] = F::add_products(a, w, sums_[r][p]);
+    });
+  }
+
+  /// `total` plus one sum, times the rows' `a_scales` and the panel's scales at offset `w_scales`.
+  template <Scale kScale>
+  [[nodiscard]] HWY_INLINE F32s added_to(F32s total, Index r, Index p, const std::byte* a_scales,
+                                         Index w_scales) const {
+    const F32s sum = F::to_float(sums_[r][p]);
+    if constexpr (kScale == Scale::kNone) {
+      return hn::Add(sum, total);
+    } else {
+      const F32s a = hn::Set(kF32, at<float>(a_scales, 0)[r]);
+      const F32s w = hn::Load(kF32, at<float>(w_, p * panel_bytes_ + w_scales));
+      const U32s exponents = hn::Add(hn::BitCast(kU32, a), hn::Sub(hn::BitCast(kU32, w), hn::Set(kU32, 127U << 23)));
+      return hn::MulAdd(sum, kScale == Scale::kByExponentSum ? hn::BitCast(kF32, exponents) : hn::Mul(a, w), total);
+    }
+  }
+
+ private:
+  const std::byte* a_;
+  const std::byte* w_;
+  Index panel_bytes_;
+  typename F::Sum sums_[kRows][kPanels];
+};
+
+/// For a tile whose sums are scaled once or never, and so can fill the registers.
+template <class F, class Rows, Index kRows, Index kPanels, Scale kScale>
+HWY_INLINE void add_whole(TileOperands tile, const PanelLayout& layout, const float* before, float* out) {
+  Sums<F, Rows, kRows, kPanels> sums(tile.a, tile.w, layout.bytes, layout.total_correction);
+  for (Index word = 0; word < tile.words; ++word) {
+    sums.add_word(word, tile.ahead);
+  }
+  const Index scales = layout.scales;
+  sums.for_each([&](Index r, Index p) HWY_ATTR {
+    const Index place = p * Rows::kPanelFloats + r * kLanes;
+    const F32s total = hn::Load(kF32, before + place);
+    hn::Store(sums.template added_to<kScale>(total, r, p, tile.a_scales, scales), kF32, out + place);
+  });
+}
+
+/// For a tile that is scaled once a period. It goes a few rows at a time, to keep their totals in registers too.
+template <class F, class Rows, Index kAllRows, Index kPanels, Scale kScale>
+HWY_INLINE void add_periods(const TileOperands& tile, const PanelLayout& layout, const float* before, float* out) {
+  constexpr Index kRows = std::max(kAllRows, kTileRows) / 2;
+  using Half = Sums<F, Rows, kRows, kPanels>;
+  for (Index first = 0; first < kAllRows; first += kRows) {
+    Ahead ahead = tile.ahead;
+    F32s totals[kRows][kPanels];
+    Half::for_each([&](Index r, Index p) HWY_ATTR { totals[r][p] = hn::Zero(kF32); });
+    for (Index word = 0, period = 0; word < tile.words; period += kVectorBytes) {
+      Half sums(tile.a + first * Rows::kRowStep, tile.w, layout.bytes, layout.corrections + period);
+      const Index end = word + layout.period_words;
+      do {  // a period is at least 16 elements, which are a multiple of 4 words
+#pragma GCC unroll 4
+        for (Index i = 0; i < 4; ++i) {
+          sums.add_word(word++, ahead);
+        }
+      } while (word < end);
+      Half::for_each([&](Index r, Index p) HWY_ATTR {
+        totals[r][p] = sums.template added_to<kScale>(totals[r][p], r, p, tile.a_scales + first * 4 + period,
+                                                      layout.scales + period);
+      });
+    }
+    Half::for_each([&](Index r, Index p) HWY_ATTR {
+      const Index place = p * Rows::kPanelFloats + (first + r) * kLanes;
+      hn::Store(hn::Add(totals[r][p], hn::Load(kF32, before + place)), kF32, out + place);
+    });
+  }
+}
+
+/// out = before + the tile's product. A panel depth is always summed from zero. Folded panels differ in scale so
+/// little that this sum is exact however it is taken, so folding changes the speed and never a bit.
+template <class F, class Rows, Index kRows, Index kPanels>
+HWY_NOINLINE void multiply_tile(const TileOperands& tile, const PanelLayout& layout, const float* before, float* out) {
+  if constexpr (hwy::IsSame<Rows, PackedRows>()) {
+    for (Index i = 0; i < kPanels * Rows::kPanelFloats; i += 16) {
+      __builtin_prefetch(before + i);
+    }
+  }
+  if constexpr (hwy::IsSame<F, Int8Family>()) {
+    PanelScales scales = tile.a_kind;
+    for (Index p = 0; p < kPanels; ++p) {
+      scales = std::min(scales, *at<PanelScales>(tile.w, p * layout.bytes + layout.kind));
+    }
+    if (scales == PanelScales::kFolded) {
+      add_whole<F, Rows, kRows, kPanels, Scale::kByProduct>(tile, layout, before, out);
+    } else if (scales == PanelScales::kPowersOfTwo) {
+      add_periods<F, Rows, kRows, kPanels, Scale::kByExponentSum>(tile, layout, before, out);
+    } else {
+      add_periods<F, Rows, kRows, kPanels, Scale::kByProduct>(tile, layout, before, out);
+    }
+  } else if (hwy::IsSame<F, Float32Family>() || layout.period == 0) {
+    add_whole<F, Rows, kRows, kPanels, Scale::kNone>(tile, layout, before, out);
+  } else {
+    add_periods<F, Rows, kRows, kPanels, Scale::kByProduct>(tile, layout, before, out);
+  }
+}
+
+/// Runs the tile that has `panels` panels, of at least `kFewest`.
+template <class F, class Rows, Index kRows, Index kFewest = 1, Index kPanels = F::kPanels>
+HWY_INLINE void multiply_panels(Index panels, const TileOperands& tile, const PanelLayout& layout, const float* before,
+                                float* out) {
+  if (panels == kPanels) {
+    multiply_tile<F, Rows, kRows, kPanels>(tile, layout, before, out);
+  } else if constexpr (kPanels > kFewest) {
+    multiply_panels<F, Rows, kRows, kFewest, kPanels - 1>(panels, tile, layout, before, out);
+  }
+}
+
+}  // namespace nybble::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,133 @@
+#include "ops/gemm/records.h"
+
+#include <iostream>
+#include <mutex>
+#include <shared_mutex>
+#include <unordered_map>
+
+#include "nybble/cuda.h"
+#include "ops/gemm/formats.h"
+#include "ops/gemm/text_file.h"
+
+namespace nybble {
+namespace {
+
+using tuning::GemmProblem;
+using tuning::Origin;
+using tuning::Record;
+
+class Table {
+ public:
+  void add(const StoredRecord& stored, Origin origin, std::string reason) {
+    auto choice = std::make_shared<Choice>(Choice{Solution::parse(stored.record.solution), origin, std::move(reason)});
+    const std::scoped_lock lock(mutex_);
+    choices_[stored.record.problem][stored.device] = std::move(choice);
+  }
+
+  void clear() {
+    const std::scoped_lock lock(mutex_);
+    choices_.clear();
+  }
+
+  [[nodiscard]] std::shared_ptr<const Choice> find(const Context& ctx, const GemmProblem& problem) const {
+    const std::shared_lock lock(mutex_);
+    const auto by_device = choices_.find(problem);
+    if (by_device == choices_.end()) {
+      return nullptr;
+    }
+    const auto found = by_device->second.find(backend::device_name(ctx, ctx.device));
+    return found == by_device->second.end() ? nullptr : found->second;
+  }
+
+ private:
+  mutable std::shared_mutex mutex_;
+  std::unordered_map<GemmProblem, std::unordered_map<std::string, std::shared_ptr<const Choice>>, ProblemHash> choices_;
+};
+
+void check_usable(const StoredRecord& stored) {
+  const Device::Type type = stored.record.problem.device;
+  const int devices = type == Device::Type::kCpu ? 1 : static_cast<int>(cuda::gpus().size());
+  std::string present = "no GPU";
+  for (int index = 0; index < devices; ++index) {
+    const Context ctx{.device = {type, index}};
+    present = backend::device_name(ctx, ctx.device);
+    if (present == stored.device) {
+      backend::check_gemm_solution(ctx, stored.record.problem, Solution::parse(stored.record.solution), false);
+      return;
+    }
+  }
+  throw ValueError("it is for the device '", stored.device, "', but this machine has ", present);
+}
+
+/// Adds them to `table`, if there is one.
+tuning::Lines<Record> read_into(Table* table, const std::filesystem::path& path) {
+  tuning::Lines<Record> lines;
+  std::vector<std::pair<StoredRecord, std::string>> usable;
+  lines.warnings = for_each_line(path, [&](std::string_view line, const std::string& place) {
+    StoredRecord stored = parse_record(line);
+    check_usable(stored);
+    usable.emplace_back(std::move(stored), place);
+  });
+  for (const auto& [stored, place] : usable) {
+    lines.entries.push_back(stored.record);
+    if (table != nullptr) {
+      table->add(stored, Origin::kTuned, "it is the record at " + place);
+    }
+  }
+  return lines;
+}
+
+// The tables are never destroyed, because other threads may multiply while the process exits.
+Table& users_records() {
+  static Table* const table = [] {
+    auto* made = new Table;
+    const char* path = std::getenv("NYBBLE_TUNING_FILE");  // NOLINT(concurrency-mt-unsafe): read once
+    std::vector<std::string> warnings;
+    try {
+      warnings = path != nullptr && *path != '\0' ? read_into(made, path).warnings : warnings;
+    } catch (const ValueError& error) {
+      warnings = {error.what()};
+    }
+    for (const std::string& warning : warnings) {
+      std::cerr << "nybble: warning: NYBBLE_TUNING_FILE: " << warning << '\n';
+    }
+    return made;
+  }();
+  return *table;
+}
+
+const Table& shipped_records() {
+  static const Table* const table = [] {
+    auto* made = new Table;
+    std::istringstream lines{std::string(kShippedRecords)};
+    for (std::string line; std::getline(lines, line);) {
+      made->add(parse_record(line), Origin::kShipped, "nybble ships a record of this problem on this device");
+    }
+    return made;
+  }();
+  return *table;
+}
+
+}  // namespace
+
+std::shared_ptr<const Choice> find_record(const Context& ctx, const GemmProblem& problem) {
+  const std::shared_ptr<const Choice> tuned = users_records().find(ctx, problem);
+  return tuned ? tuned : shipped_records().find(ctx, problem);
+}
+
+namespace tuning {
+
+Lines<Record> read_records(const std::filesystem::path& path) { return read_into(nullptr, path); }
+
+Lines<Record> load(const std::filesystem::path& path) { return read_into(&users_records(), path); }
+
+void unload() { users_records().clear(); }
+
+void save(const Context& ctx, const std::filesystem::path& path, const Record& record) {
+  const StoredRecord stored{record, backend::device_name(ctx, ctx.device)};
+  check_usable(stored);
+  append_line(path, record_line(stored));
+}
+
+}  // namespace tuning
+}  // namespace nybble

@@ -2,7 +2,10 @@
 #include "nybble/linear.h"
 
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+
+#include <deque>
 
 #include "bindings.h"
 
@@ -35,54 +38,176 @@ QuantizedTensor unpack(nb::handle object, const Scheme& scheme, const Shape& sha
                                       gemm_layout({.device = buffer.device}));
 }
 
-std::optional<QuantizedTensor> unpack_saved(nb::handle object, const Scheme& scheme, const Shape& shape) {
-  return object.is_none() ? std::nullopt : std::optional(unpack(object, scheme, shape, Axis::kColumn));
-}
+/// Keeps the arrays of one call alive.
+class Arrays {
+ public:
+  explicit Arrays(const char* op) : op_(op) {}
 
-nb::object pack(const Call& call, const std::optional<QuantizedTensor>& q) {
-  return q ? call.wrap(q->buffer()) : nb::none();
-}
-
-nb::tuple forward(const Recipe& recipe, nb::handle input_object, nb::handle weight_object, nb::handle bias_object,
-                  OptionalName out_dtype, bool needs_input_grad, bool needs_weight_grad, nb::handle seed,
-                  nb::handle multipliers, nb::handle history,
-                  const std::optional<std::pair<nb::handle, nb::handle>>& cached) {
-  const Array input("linear", "input", input_object);
-  const Array weight("linear", "weight", weight_object);
-  const OptionalArray bias("linear", "bias", bias_object);
-  const StateArrays arrays(seed, multipliers, history);
-  ForwardOptions options{bias.view(), parse_optional<DType>("out_dtype", out_dtype), needs_input_grad,
-                         needs_weight_grad};
-  std::optional<QuantizedPair> pair;
-  if (cached) {
-    const Shape& shape = weight.view().shape;
-    options.quantized_weight =
-        &pair.emplace(QuantizedPair{unpack(cached->first, recipe.weight.rowwise, shape, Axis::kRow),
-                                    unpack(cached->second, recipe.weight.columnwise, shape, Axis::kColumn)});
+  TensorView operator()(const char* name, nb::handle object) { return kept_.emplace_back(op_, name, object).view(); }
+  std::optional<TensorView> optional(const char* name, nb::handle object) {
+    return object.is_none() ? std::nullopt : std::optional((*this)(name, object));
   }
-  Call call(input);
-  const ForwardResult result = call.run([&](const Context& ctx) {
-    return linear_forward(ctx, recipe, input.view(), weight.view(), options, arrays.state());
-  });
-  return nb::make_tuple(call.wrap(result.output), pack(call, result.saved.input),
-                        cached && needs_input_grad ? nb::borrow(cached->second) : pack(call, result.saved.weight));
+
+ private:
+  const char* op_;
+  std::vector<Array> kept_;
+};
+
+using Handles = std::vector<nb::handle>;
+using Tokens = std::optional<std::vector<std::int64_t>>;
+/// The kind, eps, zero_centered_gamma, weight and bias.
+using NormArguments = std::tuple<std::string_view, float, bool, nb::object, nb::object>;
+/// The name, whether it is gated, and the fields of a GateClamp or nothing.
+using NonlinearityArguments = std::tuple<std::string_view, bool, std::vector<float>>;
+
+Norm norm_of(const NormArguments& arguments, Arrays& arrays) {
+  const auto& [kind, eps, zero_centered_gamma, weight, bias] = arguments;
+  return {parse<NormKind>("kind", kind), eps, arrays.optional("layer_norm_weight", weight),
+          arrays.optional("layer_norm_bias", bias), zero_centered_gamma};
 }
 
-nb::tuple backward(const Recipe& recipe, nb::handle grad_object, nb::handle saved_input, nb::handle saved_weight,
-                   std::int64_t in_features, std::string_view input_dtype, std::string_view weight_dtype,
-                   OptionalName bias_dtype, bool column_major_weight_grad, nb::handle seed, nb::handle multipliers,
-                   nb::handle history) {
+Nonlinearity nonlinearity_of(const NonlinearityArguments& arguments) {
+  const auto& [name, gated, clamp] = arguments;
+  return {parse<Activation>("activation", name), gated,
+          clamp.empty() ? std::nullopt : std::optional(GateClamp{clamp.at(0), clamp.at(1), clamp.at(2)})};
+}
+
+std::vector<std::int64_t> tokens_of(const Tokens& tokens, const TensorView& x) {
+  return tokens ? *tokens : std::vector{x.shape.count(1)};
+}
+
+nb::list wrap_all(const Call& call, const std::vector<Tensor>& tensors) {
+  nb::list objects;
+  for (const Tensor& tensor : tensors) {
+    objects.append(call.wrap(tensor));
+  }
+  return objects;
+}
+
+/// `weight_objects` are matrices or stacks of them. With `quantized_shape` they are row-wise buffers instead.
+nb::tuple forward(const Recipe& recipe, nb::handle input_object, const Tokens& tokens, const Handles& weight_objects,
+                  const std::optional<std::pair<std::int64_t, std::int64_t>>& quantized_shape, nb::handle bias,
+                  const std::optional<NormArguments>& norm, const std::optional<NonlinearityArguments>& nonlinearity,
+                  OptionalName out_dtype, bool needs_input_grad, bool needs_weight_grad, nb::handle seed,
+                  nb::handle multipliers, nb::handle history) {
+  const Array input("linear", "input", input_object);
+  Arrays arrays("linear");
+  std::vector<TensorView> weights;
+  std::vector<QuantizedPair> pairs;
+  for (const nb::handle object : weight_objects) {
+    if (quantized_shape) {
+      const Shape shape{quantized_shape->first, quantized_shape->second};
+      pairs.push_back({.rowwise = unpack(object, recipe.weight.rowwise, shape, Axis::kRow)});
+      weights.emplace_back(nullptr, DType::kFloat32, shape, pairs.back().rowwise.device());
+    } else if (const TensorView weight = arrays("weight", object); weight.shape.rank() == 3 && tokens) {
+      for (std::int64_t expert = 0; expert < weight.shape[0]; ++expert) {
+        weights.push_back(weight[expert]);
+      }
+    } else {
+      weights.push_back(weight);
+    }
+  }
+  ForwardOptions options{arrays.optional("bias", bias), parse_optional<DType>("out_dtype", out_dtype),
+                         needs_input_grad && pairs.empty(), needs_weight_grad, pairs.empty() ? nullptr : pairs.data()};
+  if (norm) {
+    options.producer = norm_of(*norm, arrays);
+  } else if (nonlinearity) {
+    options.producer = nonlinearity_of(*nonlinearity);
+  }
+  const StateArrays state(seed, multipliers, history);
+
+  Call call(input);
+  const GroupedForwardResult result = call.run([&](const Context& ctx) {
+    return grouped_linear_forward(ctx, recipe, input.view(), tokens_of(tokens, input.view()), weights, options,
+                                  state.state());
+  });
+  nb::list saved_inputs;
+  nb::list saved_weights;
+  for (const SavedOperands& saved : result.saved) {
+    if (saved.input) {
+      saved_inputs.append(call.wrap(saved.input->buffer()));
+    }
+    if (saved.weight) {
+      saved_weights.append(call.wrap(saved.weight->buffer()));
+    }
+  }
+  return nb::make_tuple(call.wrap(result.output), call.wrap(result.statistics), saved_inputs, saved_weights);
+}
+
+/// The weight's rows and columns; whether it is column-major and whether a stack; and the types of the gradients of
+/// the input, the weight, the bias and the norm's weight and bias.
+using GradientLayout = std::tuple<std::int64_t, std::int64_t, bool, bool, OptionalName, OptionalName, OptionalName,
+                                  OptionalName, OptionalName>;
+
+nb::tuple backward(const Recipe& recipe, nb::handle grad_object, const Tokens& given_tokens,
+                   const Handles& saved_inputs, const Handles& saved_weights, const GradientLayout& layout, bool defers,
+                   const std::optional<std::tuple<NormArguments, nb::handle, nb::handle>>& norm,
+                   const std::optional<std::pair<NonlinearityArguments, nb::handle>>& activation, nb::handle seed,
+                   nb::handle multipliers, nb::handle history) {
   const Array grad("linear_backward", "grad_output", grad_object);
-  const StateArrays arrays(seed, multipliers, history);
-  const Shape& shape = grad.view().shape;
-  const SavedOperands saved{unpack_saved(saved_input, recipe.input.columnwise, {shape.count(1), in_features}),
-                            unpack_saved(saved_weight, recipe.weight.columnwise, {shape[-1], in_features})};
-  const BackwardOptions options{parse<DType>("input_dtype", input_dtype), parse<DType>("weight_dtype", weight_dtype),
-                                parse_optional<DType>("bias_dtype", bias_dtype), column_major_weight_grad};
+  const auto& [rows, cols, column_major, is_stacked, input_dtype, weight_dtype, bias_dtype, norm_weight_dtype,
+               norm_bias_dtype] = layout;
+  const std::vector<std::int64_t> tokens = tokens_of(given_tokens, grad.view());
+  std::vector<SavedOperands> saved(tokens.size());
+  for (std::size_t e = 0; e < saved.size(); ++e) {
+    if (!saved_inputs.empty()) {
+      saved[e].input = unpack(saved_inputs.at(e), recipe.input.columnwise, {tokens[e], cols}, Axis::kColumn);
+    }
+    if (!saved_weights.empty()) {
+      saved[e].weight = unpack(saved_weights.at(e), recipe.weight.columnwise, {rows, cols}, Axis::kColumn);
+    }
+  }
+  const auto dtype = [](OptionalName name) { return parse_optional<DType>("the type of a gradient", name); };
+  const WeightGradients kind = is_stacked ? WeightGradients::kStacked : WeightGradients::kSeparate;
+  BackwardOptions options{dtype(input_dtype), dtype(weight_dtype), dtype(bias_dtype), column_major,
+                          defers ? WeightGradients::kDeferred : kind};
+  Arrays arrays("linear_backward");
+  if (activation) {
+    options.activation = {nonlinearity_of(activation->first), arrays("output", activation->second)};
+  }
+  if (norm) {
+    const auto& [arguments, input, statistics] = *norm;
+    options.norm = {norm_of(arguments, arrays),
+                    arrays("input", input),
+                    arrays("statistics", statistics),
+                    {.weight_dtype = dtype(norm_weight_dtype), .bias_dtype = dtype(norm_bias_dtype)}};
+  }
+  const StateArrays state(seed, multipliers, history);
+
   Call call(grad);
-  const Gradients result = call.run(
-      [&](const Context& ctx) { return linear_backward(ctx, recipe, grad.view(), saved, options, arrays.state()); });
-  return nb::make_tuple(call.wrap(result.input), call.wrap(result.weight), call.wrap(result.bias));
+  GroupedGradients result = call.run([&](const Context& ctx) {
+    return grouped_linear_backward(ctx, recipe, grad.view(), tokens, saved, options, state.state());
+  });
+  for (const QuantizedTensor& deferred : result.deferred) {
+    result.weights.push_back(deferred.buffer());
+  }
+  return nb::make_tuple(call.wrap(result.input), wrap_all(call, result.biases), call.wrap(result.norm_weight),
+                        call.wrap(result.norm_bias), wrap_all(call, result.weights));
+}
+
+/// Each entry has the output's gradient, the input, their tokens, the result, and whether to add to that. The first
+/// two are column-wise buffers, or plain matrices if there is no recipe.
+void compute_weight_gradients(
+    const Recipe* recipe,
+    const std::vector<std::tuple<nb::handle, nb::handle, std::int64_t, nb::handle, bool>>& entries) {
+  Arrays arrays("weight gradient");
+  std::deque<QuantizedTensor> buffers;  // operands point at these
+  std::vector<WeightGradient> gradients;
+  for (const auto& [grad, input, tokens, out_object, accumulate] : entries) {
+    const TensorView out = arrays("main_grad", out_object);
+    if (recipe == nullptr) {
+      gradients.push_back({arrays("grad_output", grad), arrays("input", input), out, accumulate});
+    } else {
+      gradients.push_back(
+          {buffers.emplace_back(unpack(grad, recipe->gradient.columnwise, {tokens, out.shape[0]}, Axis::kColumn)),
+           buffers.emplace_back(unpack(input, recipe->input.columnwise, {tokens, out.shape[1]}, Axis::kColumn)), out,
+           accumulate});
+    }
+  }
+  const Array lead("weight gradient", "grad_output", std::get<0>(entries.at(0)));
+  Call(lead).run([&](const Context& ctx) {
+    weight_gradients(ctx, gradients, recipe == nullptr ? NarrowCores::kAuto : recipe->narrow_cores);
+  });
 }
 
 nb::tuple quantize_weight_buffers(const Recipe& recipe, nb::handle weight_object, nb::handle seed,
@@ -92,7 +217,7 @@ nb::tuple quantize_weight_buffers(const Recipe& recipe, nb::handle weight_object
   Call call(weight);
   const QuantizedPair pair =
       call.run([&](const Context& ctx) { return quantize_weight(ctx, recipe, weight.view(), arrays.state()); });
-  return nb::make_tuple(pack(call, pair.rowwise), pack(call, pair.columnwise));
+  return nb::make_tuple(call.wrap(pair.rowwise.buffer()), call.wrap(pair.columnwise.buffer()));
 }
 
 /// `layers` holds each one's multipliers and history, all on one device.
@@ -108,12 +233,14 @@ void update_layers(const Recipe& recipe, const std::vector<std::pair<nb::handle,
 }
 
 void bind(nb::module_& module) {
-  module.def("linear_forward", forward, "recipe"_a, "input"_a.none(), "weight"_a.none(), "bias"_a.none(),
+  module.def("linear_forward", forward, "recipe"_a, "input"_a.none(), "tokens"_a.none(), "weights"_a,
+             "quantized_shape"_a.none(), "bias"_a.none(), "norm"_a.none(), "nonlinearity"_a.none(),
              "out_dtype"_a.none(), "needs_input_grad"_a, "needs_weight_grad"_a, "seed"_a, "multipliers"_a.none(),
-             "history"_a.none(), "cached_weight"_a.none());
-  module.def("linear_backward", backward, "recipe"_a, "grad_output"_a, "saved_input"_a.none(), "saved_weight"_a.none(),
-             "in_features"_a, "input_dtype"_a, "weight_dtype"_a, "bias_dtype"_a.none(), "column_major_weight_grad"_a,
-             "seed"_a, "multipliers"_a.none(), "history"_a.none());
+             "history"_a.none());
+  module.def("linear_backward", backward, "recipe"_a, "grad_output"_a, "tokens"_a.none(), "saved_inputs"_a,
+             "saved_weights"_a, "layout"_a, "defers"_a, "norm"_a.none(), "activation"_a.none(), "seed"_a,
+             "multipliers"_a.none(), "history"_a.none());
+  module.def("weight_gradients", compute_weight_gradients, "recipe"_a.none(), "entries"_a);
   module.def("quantize_weight", quantize_weight_buffers, "recipe"_a, "weight"_a, "seed"_a, "multipliers"_a.none(),
              "history"_a.none());
   module.def("update_scales", update_layers);

@@ -8,6 +8,7 @@ import functools
 from typing import Any
 
 from nybble import _core, schemes
+from nybble.errors import ArgumentError
 from nybble.schemes import Scheme
 
 ROLES = ("input", "weight", "gradient")
@@ -24,6 +25,10 @@ class Plan:
     reduce_amax: bool
     stochastic_forward: bool
     stochastic_backward: bool
+    calibrating: bool  # records amaxes without gradients too
+    quantizes: bool  # False if it only calibrates
+    backward_override: str | None
+    quantizes_backward: bool
 
     def __reduce__(self) -> tuple[Any, tuple[str]]:
         return plan_for, (self.key,)
@@ -41,6 +46,9 @@ def plan_for(key: str) -> Plan:
         table[role] = rowwise, columnwise
     delayed = settings.get("delayed")
     stochastic = {role for role, pair in table.items() if any(scheme.rounding == "stochastic" for scheme in pair)}
+    quantizes, backward_override = settings.get("quantizes", True), settings.get("backward_override")
+    if backward_override == "dequantized" and stochastic - {"gradient"}:
+        raise ArgumentError("backward_override is 'dequantized', which needs inputs and weights rounded to nearest")
     return Plan(
         key=key,
         native=_core.Recipe(
@@ -51,4 +59,8 @@ def plan_for(key: str) -> Plan:
         reduce_amax=settings.get("reduce_amax", False),
         stochastic_forward=bool(stochastic - {"gradient"}),
         stochastic_backward="gradient" in stochastic,
+        calibrating=settings.get("calibrating", False),
+        quantizes=quantizes,
+        backward_override=backward_override,
+        quantizes_backward=quantizes and backward_override is None,
     )

@@ -94,3 +94,50 @@ def train(model, chosen, steps, forward=None, optimizer=None, features=64):
 def two_layers(seed=0):
     torch.manual_seed(seed)
     return torch.nn.Sequential(te.Linear(64, 64), torch.nn.ReLU(), te.Linear(64, 64))
+
+
+def randomised(module):
+    """Biases and norm weights start as constants, which would hide mistakes."""
+    with torch.no_grad():
+        for parameter in module.parameters():
+            if parameter.ndim == 1:
+                parameter.add_(0.3 * torch.randn_like(parameter))
+    return module
+
+
+def assert_all_same(actual, expected):
+    for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+        assert_same(got, wanted, f"result {index}")
+
+
+class Routed(te.GroupedLinear):
+    """Sends a third of the rows to one expert, none to the next and the rest to the last."""
+
+    def __init__(self, in_features, out_features, **options):
+        super().__init__(3, in_features, out_features, **options)
+
+    def forward(self, x, is_first_microbatch=None):
+        rows = x.flatten(0, -2).shape[0]
+        return super().forward(x, [rows // 3, 0, rows - rows // 3], is_first_microbatch)
+
+
+LAYERS = {
+    "linear": lambda size, **options: te.Linear(size, size, **options),
+    "split": lambda size, **options: te.LayerNormLinear(size, size, parameters_split=("q", "k"), **options),
+    "norm_linear": lambda size, **options: te.LayerNormLinear(size, size, normalization="RMSNorm", **options),
+    "mlp": lambda size, **options: te.LayerNormMLP(size, 40, activation="swiglu", **options),
+    "grouped": lambda size, **options: Routed(size, size, **options),
+    "stacked": lambda size, **options: Routed(size, size, single_grouped_weight=True, **options),
+}
+"""Each makes a layer with as many outputs as inputs."""
+
+every_layer = pytest.mark.parametrize("kind", LAYERS)
+
+
+def make_layer(kind, size=64, seed=0, **options):
+    torch.manual_seed(seed)
+    return randomised(LAYERS[kind](size, **options))
+
+
+def matrices(layer):
+    return [parameter for parameter in layer.parameters() if parameter.ndim > 1]

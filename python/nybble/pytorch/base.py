@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,11 @@ from torch.utils._device import DeviceContext
 
 from nybble._arguments import check_type, refuse_unless
 from nybble.errors import ArgumentError, ArgumentTypeError
+from nybble.pytorch import fp8_meta
+from nybble.pytorch.function import Norm, linear
 from nybble.pytorch.module import ExtraStateModule, QuantizingModule
+from nybble.pytorch.normalize import KINDS, normalize
+from nybble.pytorch.quantized_weight import initialise, matrix_parameter
 from nybble.pytorch.state import LayerState
 
 Tensor = torch.Tensor
@@ -75,8 +79,43 @@ class TransformerEngineBaseModule(QuantizingModule, ExtraStateModule):
         self.tp_group: Any = None
         self.get_rng_state_tracker: Callable[[], Any] | None = None
         self.rng_tracker_name: str | None = None
+        self.fuse_wgrad_accumulation = self.delay_wgrad_compute = False
+        self.wgrad_accumulation_and_reduce_hooks: list[Callable[[], object]] = []
         self._nybble_states = {}
         self._initial: dict[str, InitMethod | float] = {}  # by parameter: a matrix's method, or a vector's value
+
+    @property
+    def fp8_meta(self) -> Mapping[str, Any]:
+        """A read-only copy of the delayed-scaling state, for logging.
+
+        "num_gemms" counts the layer's products. Once it has scales, "scaling_fwd" has a `scale` [3 * num_gemms] and an
+        `amax_history` [length, 3 * num_gemms] for each product's input, weight and output, and "scaling_bwd" has two
+        columns a product, for the gradients of its output and input. No result is quantized: those scales are 1.
+        """
+        return fp8_meta.snapshot(self._nybble_states.values())
+
+    def need_backward_dw(self) -> bool:
+        return self.delay_wgrad_compute
+
+    def backward_dw(self) -> None:
+        """Under `delay_wgrad_compute`, computes the weight gradients of the oldest backward pass that left any.
+
+        They go to `main_grad` under `fuse_wgrad_accumulation`, and are else added to `grad`.
+        """
+        if not self.delay_wgrad_compute:
+            return
+        for state in reversed(self._nybble_states.values()):
+            if state.weight_gradients.deferred or any(weight.requires_grad for weight in self._weights_of(state)):
+                state.weight_gradients.compute_oldest()
+        for hook in self.wgrad_accumulation_and_reduce_hooks:
+            hook()
+
+    def register_wgrad_accumulation_and_reduce_hooks(self, hook: Callable[[], object]) -> None:
+        """`hook()` runs after each `backward_dw`, where Megatron-LM starts to reduce the gradients."""
+        self.wgrad_accumulation_and_reduce_hooks.append(hook)
+
+    def _weights_of(self, state: LayerState) -> list[Tensor]:
+        return [] if state.parameters is None else [getattr(self, name) for name in state.parameters[1]]
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
         """Takes None or a group of one rank."""
@@ -91,18 +130,20 @@ class TransformerEngineBaseModule(QuantizingModule, ExtraStateModule):
         if defer_init:
             return
         for name, initial in self._initial.items():
-            values = getattr(self, name)
-            if values.is_meta:
-                created = torch.empty(values.shape, dtype=values.dtype, device=default_device())
-                is_parameter = isinstance(values, torch.nn.Parameter)
-                setattr(self, name, torch.nn.Parameter(created, values.requires_grad) if is_parameter else created)
-            with torch.no_grad():
-                if isinstance(initial, float):
-                    getattr(self, name).fill_(initial)
-                else:
-                    with self._forked_random_state():
-                        initial(getattr(self, name))
-        self._nybble_states = {prefix: LayerState() for prefix in self._nybble_states}
+            old = getattr(self, name)
+            if old.is_meta:
+                created = torch.empty_like(old, device=default_device())
+                is_parameter = isinstance(old, torch.nn.Parameter)
+                setattr(self, name, torch.nn.Parameter(created, old.requires_grad) if is_parameter else created)
+            if isinstance(initial, float):
+                torch.nn.init.constant_(getattr(self, name), initial)
+            else:
+                with self._forked_random_state():
+                    initialise(getattr(self, name), initial)
+        for prefix, state in self._nybble_states.items():
+            self._nybble_states[prefix] = LayerState(None, state.experts, state.parameters)
+            for weight in self._weights_of(state) if self.delay_wgrad_compute else ():
+                weight.skip_backward_post_hook = True  # type: ignore[attr-defined]  # Megatron-LM waits for backward_dw
 
     def _forked_random_state(self) -> contextlib.AbstractContextManager[object]:
         if self.get_rng_state_tracker is None:
@@ -129,52 +170,68 @@ class LinearBase(TransformerEngineBaseModule):
             raise ArgumentTypeError(f"{owner}: unknown argument {min(unknown)!r}")
         if params_dtype is not None and not getattr(params_dtype, "is_floating_point", False):
             raise ArgumentTypeError(f"{owner}: params_dtype is {params_dtype}, expected a floating-point type")
-        refuse_unless(owner, "fuse_wgrad_accumulation", fuse_wgrad_accumulation, False)
-        refuse_unless(owner, "delay_wgrad_compute", delay_wgrad_compute, False)
-        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
-        self.delay_wgrad_compute = delay_wgrad_compute
+        self.fuse_wgrad_accumulation = bool(fuse_wgrad_accumulation)
+        self.delay_wgrad_compute = bool(delay_wgrad_compute)
         self.get_rng_state_tracker = get_rng_state_tracker
         self._placement: dict[str, Any] = {
             "dtype": params_dtype,
             "device": default_device() if device is None else device,
         }
 
-    def _add_matrix(self, name: str, rows: int, columns: int, method: InitMethod | None) -> None:
+    def _add_matrix(self, name: str, shape: tuple[int, ...], method: InitMethod | None) -> None:
         if method is not None and not callable(method):
             raise ArgumentTypeError(
                 f"{type(self).__name__}: init_method is a {type(method).__name__}, expected a function"
             )
-        setattr(self, name, torch.nn.Parameter(torch.empty(rows, columns, **self._placement)))
+        setattr(self, name, matrix_parameter(torch.empty(shape, **self._placement)))
         self._initial[name] = method or _normal
 
-    def _add_vector(self, name: str, size: int, value: float = 0.0, present: bool = True) -> None:
+    def _add_vector(self, name: str, size: int | tuple[int, int], value: float = 0.0, present: bool = True) -> None:
         """One that is not `present` is an empty tensor, and no parameter."""
         values = torch.empty(size if present else 0, **self._placement)
         setattr(self, name, torch.nn.Parameter(values) if present else values)
         self._initial[name] = value
 
-    def _finish(self, *prefixes: str) -> None:
-        """Gives the product of each prefix a state, and initialises the parameters unless they are on "meta"."""
-        self._nybble_states = {prefix: LayerState() for prefix in prefixes}
-        del self._placement
-        if not next(self.parameters()).is_meta:
-            self.reset_parameters()
-
-    def _joined(self, names: tuple[str, ...]) -> Tensor:
-        if len(names) == 1:
-            return getattr(self, names[0])  # type: ignore[no-any-return]
-        return torch.cat([getattr(self, name) for name in names])
-
     def _add_norm(self, size: int, normalization: str, eps: float, zero_centered_gamma: bool) -> None:
+        owner = type(self).__name__
         if normalization not in ("LayerNorm", "RMSNorm"):
-            raise ArgumentError(
-                f"{type(self).__name__}: normalization is {normalization!r}, expected 'LayerNorm' or 'RMSNorm'"
-            )
+            raise ArgumentError(f"{owner}: normalization is {normalization!r}, expected 'LayerNorm' or 'RMSNorm'")
+        check_type("eps", eps, (float, int))
+        if not eps >= 0:
+            raise ArgumentError(f"{owner}: eps is {eps}, expected 0 or more")
         self.normalization = normalization
         self.eps = eps
-        self.zero_centered_gamma = zero_centered_gamma
+        self.zero_centered_gamma = bool(zero_centered_gamma)
         self._add_vector("layer_norm_weight", size, 0.0 if zero_centered_gamma else 1.0)
         if normalization == "LayerNorm":
             self._add_vector("layer_norm_bias", size)
         else:
             self.layer_norm_bias = None
+
+    def _finish(self, products: Mapping[str, Sequence[str]], experts: int = 1) -> None:
+        """`products` has the names of each one's weights, by the prefix of its keys in a `state_dict`."""
+        for prefix, names in products.items():
+            self._nybble_states[prefix] = LayerState(None, experts, (self._parameters, names))
+        del self._placement
+        self.reset_parameters(defer_init=next(self.parameters()).is_meta)
+
+    def _linear(
+        self, prefix: str, x: Any, weight: Any, bias: Tensor | None, is_first_microbatch: bool | None, **more: Any
+    ) -> Any:
+        """`linear` for one of the layer's products, with the layer's options."""
+        state, accumulate, defer = self._nybble_states[prefix], self.fuse_wgrad_accumulation, self.delay_wgrad_compute
+        return linear(state, self.training, x, weight, bias, is_first_microbatch, accumulate, defer, **more)
+
+    def _norm_of(self, x: Tensor, is_returned: bool) -> tuple[Tensor, Norm | None]:
+        """The arguments of `linear`. A norm that is returned has to be written out, so it runs on its own."""
+        kind = KINDS[self.normalization]
+        norm = Norm(self.layer_norm_weight, self.layer_norm_bias, kind, float(self.eps), self.zero_centered_gamma)  # type: ignore[arg-type]
+        return (normalize(x, *norm), None) if is_returned else (x, norm)
+
+
+def results(y: Tensor, bias: Tensor | None, normalized: Tensor | None = None) -> Any:
+    """A layer's output and whichever of the others it returns. A lone output is no tuple."""
+    if bias is None:
+        return y if normalized is None else (y, normalized)
+    bias = bias.to(y.dtype) if bias.numel() else y.new_empty(0)
+    return (y, bias) if normalized is None else (y, bias, normalized)

@@ -1,12 +1,17 @@
-"""The two passes as PyTorch operators, for `torch.compile`. An absent tensor crosses as an empty one."""
+"""The two passes as PyTorch operators, for `torch.compile`. An absent tensor crosses as an empty uint8 one."""
 
+import ast
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from nybble._plan import plan_for
-from nybble.pytorch.state import DTYPE_NAMES, LayerState, gradient_layout
-from nybble.schemes import WHOLE_BLOCKS, Scheme
+from nybble._plan import Plan, plan_for
+from nybble.pytorch import passes, plain_passes
+from nybble.pytorch.buffer_sizes import columnwise_nbytes, expert_spans, experts_nbytes
+from nybble.pytorch.operands import Form, Layout, Operands, checked_tokens, matrix_shape, stand_in_for
+from nybble.pytorch.state import Call, LayerState
 
 Tensor = torch.Tensor
 
@@ -14,125 +19,203 @@ Tensor = torch.Tensor
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
-def _or_empty(tensors: tuple[Tensor | None, ...], like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    first, second, third = (like.new_empty(0, dtype=torch.uint8) if t is None else t for t in tensors)
-    return first, second, third
+def call(
+    state: LayerState,
+    key: str,
+    form: Form,
+    operands: Operands,
+    stand_in: Tensor | None,
+    m_splits: Sequence[int] | Tensor | None,
+    training: bool,
+) -> Any:
+    """What the eager autograd function returns. `stand_in` takes the input's gradient if `operands.x` does not."""
+    x, weights, bias, norm_weight, norm_bias, codes, _ = operands
+    if m_splits is not None and not isinstance(m_splits, Tensor):
+        m_splits = torch.tensor(m_splits, device="cpu")
+    goes_around = form.accumulates or form.defers
+    if goes_around and form.placeholder is None:
+        weights = [weight.detach() for weight in weights]
+    anchor = state.anchor if goes_around else None
+    y, activated = linear_forward(
+        x, stand_in, bias, norm_weight, norm_bias, anchor, list(weights), list(codes), m_splits,
+        state.handle, key, _spelled(tuple(form)), torch.is_grad_enabled(), training,
+    )[:2]  # fmt: skip
+    return y if form.output_activation is None else (activated, y.detach())
+
+
+def _spelled(value: Any) -> str:
+    """`repr`, also of a float that the compiler has made symbolic."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    if isinstance(value, tuple):
+        return "(" + "".join([_spelled(item) + "," for item in value]) + ")"
+    return repr(guard_scalar(value) if isinstance(value, float) else value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _parsed(key: str, form: str) -> tuple[Plan | None, Form]:
+    return plan_for(key) if key else None, Form(*ast.literal_eval(form))
+
+
+def _or_empty(like: Tensor, *tensors: Tensor | None) -> list[Tensor]:
+    return [like.new_empty(0, dtype=torch.uint8) if tensor is None else tensor for tensor in tensors]
+
+
+def _input_room(plan: Plan, x: Tensor, columns: Any, m_splits: Tensor | None) -> Tensor:
+    """Shapes may not depend on `m_splits`, so all experts' inputs cross in one buffer that is large enough."""
+    scheme, tokens = plan.schemes["input"][1], 1 if x.ndim == 1 else x.flatten(0, -2).shape[0]
+    if m_splits is None:
+        return x.new_empty(columnwise_nbytes(scheme, tokens, columns, x.is_cuda), dtype=torch.uint8)
+    return x.new_empty(experts_nbytes(scheme, tokens, columns, x.is_cuda, len(m_splits)), dtype=torch.uint8)
+
+
+def _experts_in(room: Tensor, plan: Plan, tokens: Sequence[int], columns: int) -> list[Tensor]:
+    return [room[span] for span in expert_spans(plan.schemes["input"][1], tokens, columns, room.is_cuda)]
 
 
 @torch.library.custom_op("nybble::linear_forward", mutates_args=(), tags=_TAGS)
 def linear_forward(
     x: Tensor,
-    weight: Tensor,
+    stand_in: Tensor | None,
     bias: Tensor | None,
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
+    anchor: Tensor | None,
+    weights: list[Tensor],
+    codes: list[Tensor],
+    m_splits: Tensor | None,
     handle: Tensor,
     key: str,
-    out_dtype: torch.dtype,
+    form_text: str,
     grad_enabled: bool,
     training: bool,
-    needs_input_grad: bool,
-    needs_weight_grad: bool,
-    is_first_microbatch: bool | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    plan = plan_for(key)
+) -> list[Tensor]:
+    """The output, a stand-in for its activation, a norm's statistics, the saved input, and the saved weights."""
+    plan, form = _parsed(key, form_text)
     state = LayerState.of(handle, plan)
-    call = state.begin(x.device, grad_enabled, training, plan)
-    assert call is not None
-    y, saved_input, saved_weight = state.forward(
-        call, x, weight, bias, DTYPE_NAMES[out_dtype], needs_input_grad, needs_weight_grad, is_first_microbatch
-    )
-    if is_first_microbatch is not None and saved_weight is not None:
-        saved_weight = saved_weight.clone()  # the compiler may reuse an output's memory, and the cache needs it
-    return _or_empty((y, saved_input, saved_weight), x)
+    tokens = None if m_splits is None else checked_tokens(m_splits, x)
+    if form.accumulates:
+        state.weight_gradients.expect(form, state.weights())
+    how = plan and state.begin(x.device, grad_enabled, training, plan)
+    operands = Operands(x, weights, bias, norm_weight, norm_bias, codes, tokens)
+    y, statistics, inputs, saved_weights = passes.forward(state, how, form, operands)
 
-
-def _ceil_div(size: Any, step: int) -> Any:
-    return (size + step - 1) // step
-
-
-def _round_up(size: Any, step: int) -> Any:
-    return _ceil_div(size, step) * step
-
-
-def columnwise_nbytes(scheme: Scheme, depth: Any, lines: Any, packed: bool) -> Any:
-    """The size of `QuantizedTensor::buffer()` for a [depth, lines] matrix, in arithmetic that takes symbolic sizes."""
-    across, along = WHOLE_BLOCKS[scheme.block] if isinstance(scheme.block, str) else scheme.block
-    per_byte = 2 if scheme.format == "e2m1" else 1
-    scale_bytes = 4 if scheme.scale_format == "float32" else 1
-    depth = _round_up(depth, 16) if scheme.hadamard else depth
-    scale_lines = _ceil_div(lines, across) if across else 1
-    blocks = _ceil_div(depth, along) if along else 1
-    codes = depth * _ceil_div(lines, per_byte)
-    if packed:
-        codes = _round_up(lines, 16) * (_round_up(depth, min(max(along, 32), 128)) // per_byte)
-        if scale_bytes == 1 and 0 < along <= 32:
-            scale_lines, blocks = _round_up(lines, 128), _round_up(blocks, 4)
-        elif across == 1:
-            scale_lines = _round_up(lines, 16)
-        elif across:
-            blocks = _round_up(blocks, 4)
-    nbytes = _round_up(codes, 16) + scale_lines * blocks * scale_bytes
-    if scheme.global_scope == "none":
-        return nbytes
-    return _round_up(nbytes, 16) + 4 * (lines if scheme.global_scope == "row" else 1)
+    saved_input = inputs[0] if inputs else None
+    if plan is not None and inputs and tokens is not None:
+        saved_input = _input_room(plan, x, weights[0].shape[-1], m_splits)
+        torch._foreach_copy_(_experts_in(saved_input, plan, tokens, weights[0].shape[-1]), list(inputs))
+    if form.is_first_microbatch is not None:  # the compiler may reuse an output's memory, and the cache needs it
+        saved_weights = [buffer.clone() for buffer in saved_weights]
+    activated = None if form.output_activation is None else stand_in_for(y, form.output_activation)
+    return _or_empty(x, y, activated, statistics, saved_input, *saved_weights)
 
 
 @linear_forward.register_fake
-def _(x: Tensor, weight: Tensor, bias: Any, handle: Any, key: str, out_dtype: torch.dtype, *flags: Any) -> Any:
-    needs_input_grad, needs_weight_grad = flags[2:4]
-    schemes = plan_for(key).schemes
-    tokens = x.shape[:-1].numel() if x.ndim == 1 else x.flatten(0, -2).shape[0]
-    input_bytes = columnwise_nbytes(schemes["input"][1], tokens, x.shape[-1], x.is_cuda) if needs_weight_grad else 0
-    weight_bytes = (
-        columnwise_nbytes(schemes["weight"][1], weight.shape[0], x.shape[-1], x.is_cuda) if needs_input_grad else 0
-    )
-    y = x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=out_dtype)
-    return y, x.new_empty(input_bytes, dtype=torch.uint8), x.new_empty(weight_bytes, dtype=torch.uint8)
+def _(x: Tensor, *arguments: Any) -> list[Tensor]:
+    weights, codes, m_splits, _, key, form_text = arguments[5:11]
+    plan, form = _parsed(key, form_text)
+    rows, columns = matrix_shape(weights, m_splits)
+    y = x.new_empty((*x.shape[:-1], rows), dtype=getattr(torch, form.out_dtype or ""))
+    activated = None if form.output_activation is None else stand_in_for(y, form.output_activation)
+    tokens = 1 if x.ndim == 1 else x.flatten(0, -2).shape[0]
+    statistics = None if form.norm is None else x.new_empty(tokens, 2, dtype=torch.float32)
+    saved_input, saved_weights = None, []
+    if plan is not None and plan.quantizes_backward:
+        if form.needs_weight_grad:
+            saved_input = _input_room(plan, x, columns, m_splits)
+        if form.needs_input_grad and not codes:
+            nbytes = columnwise_nbytes(plan.schemes["weight"][1], rows, columns, x.is_cuda)
+            saved_weights = [x.new_empty(nbytes, dtype=torch.uint8) for _ in range(_experts(m_splits))]
+    return _or_empty(x, y, activated, statistics, saved_input, *saved_weights)
+
+
+def _experts(m_splits: Tensor | None) -> int:
+    return 1 if m_splits is None else len(m_splits)
+
+
+def _layout(rows: int, columns: int, rest: str) -> Layout:
+    return rows, columns, *ast.literal_eval(rest)  # type: ignore[return-value]
 
 
 @torch.library.custom_op("nybble::linear_backward", mutates_args=(), tags=_TAGS)
 def linear_backward(
     grad: Tensor,
-    saved_input: Tensor | None,
-    saved_weight: Tensor | None,
+    extras: list[Tensor | None],
+    inputs: list[Tensor],
+    weights: list[Tensor],
+    m_splits: Tensor | None,
     handle: Tensor,
     key: str,
-    in_features: int,
-    input_dtype: str,
-    weight_dtype: str,
-    bias_dtype: str | None,
-    column_major: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    layout = (in_features, input_dtype, weight_dtype, bias_dtype, column_major)
-    plan = plan_for(key)
-    return _or_empty(LayerState.of(handle, plan).backward(plan, False, grad, saved_input, saved_weight, layout), grad)
+    form_text: str,
+    rows: int,
+    columns: int,
+    rest_of_layout: str,
+) -> list[Tensor]:
+    """The gradients of the input, the bias, the norm's weight and bias, the anchor, and the weights."""
+    plan, form = _parsed(key, form_text)
+    state = LayerState.of(handle, plan)
+    tokens = None if m_splits is None else m_splits.tolist()
+    is_quantized = plan is not None and plan.quantizes_backward
+    if form.defers:  # these outlive the call, and the compiler may reuse their memory
+        grad, inputs = grad if is_quantized else grad.clone(), [saved.clone() for saved in inputs]
+    if plan is not None and is_quantized and inputs and tokens is not None:
+        inputs = _experts_in(inputs[0], plan, tokens, columns)
+    targets = state.weights() if form.accumulates or form.defers else ()
+    saved: Any = extras, inputs, weights
+    layout = _layout(rows, columns, rest_of_layout)
+    *first, dws = passes.backward(state, plan and Call(plan), form, layout, grad, saved, tokens, targets)
+    return _or_empty(grad, *first, handle.new_empty(0, dtype=torch.float32), *dws)  # type: ignore[arg-type]
 
 
 @linear_backward.register_fake
-def _(grad: Tensor, saved_input: Any, saved_weight: Any, handle: Any, key: str, *layout: Any) -> Any:
-    in_features, input_dtype, weight_dtype, bias_dtype, column_major = layout
-    out_features = grad.shape[-1]
-    dx = dw = db = None
-    if saved_weight is not None:
-        dx = grad.new_empty((*grad.shape[:-1], in_features), dtype=getattr(torch, input_dtype))
-    if saved_input is not None:
-        shape = (in_features, out_features) if column_major else (out_features, in_features)
-        dw = grad.new_empty(shape, dtype=getattr(torch, weight_dtype))
-        dw = dw.t() if column_major else dw
-    if bias_dtype is not None:
-        db = grad.new_empty(out_features, dtype=getattr(torch, bias_dtype))
-    return _or_empty((dx, dw, db), grad)
+def _(grad: Tensor, extras: Any, inputs: Any, weights: Any, m_splits: Any, handle: Tensor, *rest: Any) -> list[Tensor]:
+    _, form = _parsed(*rest[:2])
+    layout = _layout(*rest[2:])
+    rows, columns, _, _, input_dtype, _, bias_dtype, norm_weight_dtype, norm_bias_dtype = layout
+
+    def empty(dtype: str | None, *shape: int) -> Tensor | None:
+        return None if dtype is None else grad.new_empty(shape, dtype=getattr(torch, dtype))
+
+    dx = empty(input_dtype, *grad.shape[:-1], columns) if weights else None
+    if dx is not None and form.norm is not None:
+        dx = dx.to(extras[0].dtype)
+    db = empty(bias_dtype, rows) if m_splits is None else empty(bias_dtype, len(m_splits), rows)
+    dws = []
+    if inputs and not (form.accumulates or form.defers):
+        dws = plain_passes.empty_weight_gradients(grad, _experts(m_splits), layout)
+    norm = empty(norm_weight_dtype, columns), empty(norm_bias_dtype, columns)
+    return _or_empty(grad, dx, db, *norm, handle.new_empty(0, dtype=torch.float32), *dws)
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, weight, bias, handle, ctx.key, _, _, _, needs_input_grad, needs_weight_grad, _ = inputs
-    ctx.save_for_backward(output[1] if needs_weight_grad else None, output[2] if needs_input_grad else None, handle)
-    ctx.layout = gradient_layout(x, weight, bias)
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    x, stand_in, bias, norm_weight, norm_bias, anchor, weights, codes, m_splits, handle, key, form_text = inputs[:12]
+    plan, form = _parsed(key, form_text)
+    y, _, statistics, saved_input, *saved_weights = output
+    made = y, statistics, [saved_input] if form.needs_weight_grad else [], saved_weights
+    operands = Operands(x, weights, bias, norm_weight, norm_bias, codes, m_splits)
+    passes.keep_for_backward(ctx, form, plan is not None and plan.quantizes_backward, operands, made, m_splits, handle)
+    ctx.how = key, form_text, stand_in is not None, anchor is not None, len(codes)
 
 
-def _backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    saved_input, saved_weight, handle = ctx.saved_tensors
-    gradients = linear_backward(grad, saved_input, saved_weight, handle, ctx.key, *ctx.layout)
-    return *(None if gradient.dtype == torch.uint8 else gradient for gradient in gradients), *[None] * 8
+def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+    key, form_text, has_stand_in, has_anchor, stored = ctx.how
+    _, form = _parsed(key, form_text)
+    ((*extras, m_splits, handle), inputs, weights), layout = passes.restore(ctx)
+    grad = grads[0 if form.output_activation is None else 1]
+    found = linear_backward(
+        grad, extras, list(inputs), list(weights), m_splits, handle, key, form_text, *layout[:2], repr(layout[2:])
+    )
+    dx, db, norm_weight, norm_bias, anchor = (None if tensor.dtype == torch.uint8 else tensor for tensor in found[:5])
+    return (
+        *((None, dx) if has_stand_in else (dx, None)),
+        db,
+        norm_weight,
+        norm_bias,
+        anchor if has_anchor else None,
+        list(passes.for_each_weight(ctx, form, found[5:], grad)),
+        [None] * stored,
+        *[None] * 6,
+    )
 
 
 linear_forward.register_autograd(_backward, setup_context=_setup_context)

@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 
-from nybble._arguments import check_type, refuse_unless
+from nybble._arguments import check_type
+from nybble._plan import plan_for
 from nybble.pytorch import _autograd_state as autograd
 from nybble.pytorch.delayed import update_scales
 from nybble.pytorch.scope import Scope, current_scope
 from nybble.pytorch.tracing import enter_traced, exit_traced, only_inlined
-from nybble.recipe import Float8CurrentScaling, Recipe
+from nybble.recipe import DelayedScaling, Float8CurrentScaling, Recipe
 
 _DEFAULT_RECIPE = Float8CurrentScaling()
+_CALIBRATED_RECIPE = DelayedScaling()
 
 
 class autocast(contextlib.ContextDecorator):  # noqa: N801
@@ -24,7 +26,9 @@ class autocast(contextlib.ContextDecorator):  # noqa: N801
     inputs and weights update when the outermost context exits, and those of gradients when the backward pass ends.
 
     Args:
-        recipe: By default `Float8CurrentScaling()`, on every device.
+        calibrating: Under delayed scaling, layers record the amaxes of their inputs and weights even without gradients,
+            and with `enabled=False` they do so while computing unquantized. Other recipes have nothing to record.
+        recipe: By default `Float8CurrentScaling()` on every device, but `DelayedScaling()` to calibrate when disabled.
         amax_reduction_group: The ranks that share amaxes under delayed scaling. By default, all.
     """
 
@@ -35,20 +39,28 @@ class autocast(contextlib.ContextDecorator):  # noqa: N801
         recipe: Recipe | None = None,
         amax_reduction_group: Any = None,
     ) -> None:
-        if not isinstance(enabled, int) or calibrating or not (recipe is None or isinstance(recipe, Recipe)):
+        if not (
+            isinstance(enabled, int) and isinstance(calibrating, int) and (recipe is None or isinstance(recipe, Recipe))
+        ):
             check_type("enabled", enabled, bool)
-            refuse_unless("autocast", "calibrating", calibrating, False)
+            check_type("calibrating", calibrating, int)
             check_type("recipe", recipe, Recipe)
         if amax_reduction_group is not None:
             check_type("amax_reduction_group", amax_reduction_group, torch.distributed.ProcessGroup)
-        self.recipe = (_DEFAULT_RECIPE if recipe is None else recipe) if enabled else None
+        if recipe is None:
+            recipe = _DEFAULT_RECIPE if enabled else _CALIBRATED_RECIPE
+        calibrates = calibrating and recipe.delayed()
+        self.recipe = recipe if enabled or calibrates else None
+        self.calibration = {"calibrating": True, "quantizes": bool(enabled)} if calibrates else {}
         self.group = amax_reduction_group
 
     @only_inlined
     def __enter__(self) -> None:
         recipe = self.recipe
         if torch.compiler.is_dynamo_compiling():
-            enter_traced("" if recipe is None else recipe.key())
+            enter_traced("" if recipe is None else recipe.key(**self.calibration))
+        elif recipe is not None and self.calibration:
+            current_scope.set(Scope(plan_for(recipe.key(**self.calibration)), self.group))
         else:
             current_scope.set(Scope(None if recipe is None else recipe.plan(), self.group))
 

@@ -17,7 +17,7 @@ from nybble.pytorch import _autograd_state as autograd
 
 
 class DelayedState:
-    """Rows are the input, the weight and the output gradient.
+    """Rows are the input, the weight and the output gradient, of each expert in turn.
 
     These are not module buffers, which `model.to(torch.bfloat16)` would round and DDP would overwrite.
     """
@@ -31,12 +31,14 @@ class DelayedState:
         self.order = 0
 
     @classmethod
-    def fresh(cls, length: int, device: torch.device) -> DelayedState:
-        return cls(unit_scale(device), torch.zeros(len(ROLES), length, dtype=torch.float32, device=device))
+    def fresh(cls, experts: int, length: int, device: torch.device) -> DelayedState:
+        with torch.inference_mode(False):  # calibration may come first
+            scale = unit_scale(experts, device)
+            return cls(scale, scale.new_zeros(len(scale), length))
 
     @classmethod
-    def loaded(cls, scale: torch.Tensor, amax_history: torch.Tensor, prefix: str) -> DelayedState:
-        rows = len(ROLES)
+    def loaded(cls, experts: int, scale: torch.Tensor, amax_history: torch.Tensor, prefix: str) -> DelayedState:
+        rows = experts * len(ROLES)
         if scale.shape != (rows,) or amax_history.ndim != 2 or len(amax_history) != rows or not amax_history.numel():
             raise ShapeError(
                 f"{prefix}scale and amax_history have shapes {list(scale.shape)} and {list(amax_history.shape)}, "
@@ -74,8 +76,8 @@ class DelayedState:
         return DelayedState, (self.scale, self.amax_history)
 
 
-def unit_scale(device: torch.device) -> torch.Tensor:
-    return torch.ones(len(ROLES), dtype=torch.float32, device=device)
+def unit_scale(experts: int, device: torch.device) -> torch.Tensor:
+    return torch.ones(experts * len(ROLES), dtype=torch.float32, device=device)
 
 
 def update_scales(states: Iterable[DelayedState], after_backward: bool) -> None:
@@ -97,15 +99,16 @@ def _share_amaxes(states: list[DelayedState]) -> None:
         alike = (state for state in states if state.group is group and state.scale.device == device)
         newest = [state.amax_history.view(torch.int32)[:, 0] for state in alike]  # as integers, so that a NaN wins
         if device.type == "cpu":  # Gloo would abort. On a GPU, asking would stall the stream.
-            counts = torch.tensor([len(newest), -len(newest)], device=device)
+            count = sum(map(len, newest)) // len(ROLES)
+            counts = torch.tensor([count, -count], device=device)
             dist.all_reduce(counts, dist.ReduceOp.MAX, group)
             if counts.sum() != 0:
                 raise ArgumentError(
                     f"reduce_amax is True, but ranks ran from {-counts[1]} to {counts[0]} delayed layers"
                 )
-        shared = torch.stack(newest)
+        shared = torch.cat(newest)
         dist.all_reduce(shared, dist.ReduceOp.MAX, group)
-        torch._foreach_copy_(newest, list(shared))
+        torch._foreach_copy_(newest, shared.split([len(amaxes) for amaxes in newest]))
 
 
 class _Update:

@@ -7,10 +7,7 @@ from typing import Any
 
 import torch
 
-from nybble._arguments import refuse_unless
-from nybble.pytorch._composed import normalize
-from nybble.pytorch.base import Device, InitMethod, check_one_rank, check_size
-from nybble.pytorch.function import linear
+from nybble.pytorch.base import Device, InitMethod, check_one_rank, check_size, results
 from nybble.pytorch.linear import SplitLinearBase
 
 Tensor = torch.Tensor
@@ -28,8 +25,6 @@ class LayerNormLinear(SplitLinearBase):
         return_layernorm_output_gathered: On one rank, that output is already whole.
         zero_centered_gamma: The norm multiplies by `1 + layer_norm_weight`, which starts at 0.
     """
-
-    layer_norm_weight: Tensor
 
     def __init__(
         self,
@@ -71,11 +66,8 @@ class LayerNormLinear(SplitLinearBase):
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
     ) -> Tensor | tuple[Tensor, ...]:
         """The arguments are those of `Linear.forward`."""
-        if fp8_output or fp8_grad:
-            refuse_unless("LayerNormLinear", "fp8_output" if fp8_output else "fp8_grad", True, False)
-        normalized = normalize(inp, self.layer_norm_weight, self.layer_norm_bias, self.eps, self.zero_centered_gamma)
-        weight, bias = self._joined(self.weight_names), self._joined(self.bias_names)
+        weights, bias = self._weight_and_bias(fp8_output, fp8_grad)
         added = bias if bias.numel() and not self.return_bias else None
-        y = linear(self._nybble_states[""], self.training, normalized, weight, added, is_first_microbatch)
-        results = [y, *[bias.to(y.dtype)] * self.return_bias, *[normalized] * self.return_layernorm_output]
-        return y if len(results) == 1 else tuple(results)
+        x, norm = self._norm_of(inp, self.return_layernorm_output)
+        y = self._linear("", x, weights, added, is_first_microbatch, norm=norm)
+        return results(y, bias if self.return_bias else None, x if self.return_layernorm_output else None)  # type: ignore[no-any-return]

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from nybble.pytorch._composed import activate, is_gated, normalize
-from nybble.pytorch.base import Device, InitMethod, LinearBase, check_one_rank, check_size
-from nybble.pytorch.function import linear
+from nybble.pytorch.activations import nonlinearity
+from nybble.pytorch.base import Device, InitMethod, LinearBase, check_one_rank, check_size, results
 
 Tensor = torch.Tensor
 
@@ -30,7 +29,6 @@ class LayerNormMLP(LinearBase):
         seq_length, micro_batch_size, checkpoint: Hints that change no result, and do nothing.
     """
 
-    layer_norm_weight: Tensor
     fc1_weight: Tensor
     fc1_bias: Tensor
     fc2_weight: Tensor
@@ -78,25 +76,24 @@ class LayerNormMLP(LinearBase):
         self.return_bias = return_bias
         self.return_layernorm_output = return_layernorm_output
 
-        fc1_rows = self.ffn_hidden_size * (2 if is_gated(activation) else 1)
+        fc1_rows = self.ffn_hidden_size * (2 if nonlinearity(activation, activation_params).gated else 1)
         self._add_norm(self.hidden_size, normalization, eps, zero_centered_gamma)
-        self._add_matrix("fc1_weight", fc1_rows, self.hidden_size, init_method)
+        self._add_matrix("fc1_weight", (fc1_rows, self.hidden_size), init_method)
         self._add_vector("fc1_bias", fc1_rows, present=bias)
-        self._add_matrix("fc2_weight", self.hidden_size, self.ffn_hidden_size, output_layer_init_method)
+        self._add_matrix("fc2_weight", (self.hidden_size, self.ffn_hidden_size), output_layer_init_method)
         self._add_vector("fc2_bias", self.hidden_size, present=bias)
-        self._finish("fc1_", "fc2_")
+        self._finish({"fc1_": ["fc1_weight"], "fc2_": ["fc2_weight"]})
 
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Tensor | tuple[Tensor, ...]:
         """`is_first_microbatch` is as in `Linear.forward`."""
-        fc1, fc2 = self._nybble_states["fc1_"], self._nybble_states["fc2_"]
-        normalized = normalize(inp, self.layer_norm_weight, self.layer_norm_bias, self.eps, self.zero_centered_gamma)
-        bias = self.fc1_bias if self.use_bias else None
-        hidden = linear(fc1, self.training, normalized, self.fc1_weight, bias, is_first_microbatch)
-        hidden = activate(hidden, self.activation, self.activation_params or {})
-        bias = self.fc2_bias if self.use_bias and not self.return_bias else None
-        y = linear(fc2, self.training, hidden, self.fc2_weight, bias, is_first_microbatch)
-        results = [y, *[self.fc2_bias.to(y.dtype)] * self.return_bias, *[normalized] * self.return_layernorm_output]
-        return y if len(results) == 1 else tuple(results)
+        fc1_bias, fc2_bias = self.fc1_bias, self.fc2_bias
+        activation = nonlinearity(self.activation, self.activation_params)
+        x, norm = self._norm_of(inp, self.return_layernorm_output)
+        added = fc1_bias if fc1_bias.numel() else None
+        hidden = self._linear("fc1_", x, self.fc1_weight, added, is_first_microbatch, norm=norm, activation=activation)
+        added = fc2_bias if fc2_bias.numel() and not self.return_bias else None
+        y = self._linear("fc2_", hidden, self.fc2_weight, added, is_first_microbatch)
+        return results(y, fc2_bias if self.return_bias else None, x if self.return_layernorm_output else None)  # type: ignore[no-any-return]
 
     def extra_repr(self) -> str:
         return f"hidden_size={self.hidden_size}, ffn_hidden_size={self.ffn_hidden_size}, activation={self.activation!r}"

@@ -9,8 +9,8 @@ import torch
 
 from nybble._arguments import check_type, refuse_unless
 from nybble.errors import ArgumentError
-from nybble.pytorch.base import Device, InitMethod, LinearBase, check_one_rank, check_size
-from nybble.pytorch.function import linear
+from nybble.pytorch.base import Device, InitMethod, LinearBase, check_one_rank, check_size, results
+from nybble.pytorch.quantized_weight import stores_quantized
 
 Tensor = torch.Tensor
 
@@ -44,13 +44,26 @@ class SplitLinearBase(LinearBase):
         self.out_features = check_size(type(self).__name__, "out_features", out_features)
         self.use_bias = bias
         sizes = _split_sizes(parameters_split, self.out_features)
+        if len(sizes) > 1 and stores_quantized():
+            raise ArgumentError(
+                f"parameters_split is {parameters_split!r} under quantized_model_init, which stores whole matrices: "
+                "leave it out, or in attention set fuse_qkv_params=True"
+            )
         self.weight_names = tuple(prefix + "weight" for prefix in sizes)
         self.bias_names = tuple(prefix + "bias" for prefix in sizes)
         for name, rows in zip(self.weight_names, sizes.values(), strict=True):
-            self._add_matrix(name, rows, self.in_features, init_method)
+            self._add_matrix(name, (rows, self.in_features), init_method)
         for name, rows in zip(self.bias_names, sizes.values(), strict=True):
             self._add_vector(name, rows, present=bias)
-        self._finish("")
+        self._finish({"": self.weight_names})
+
+    def _weight_and_bias(self, fp8_output: bool, fp8_grad: bool) -> tuple[list[Tensor], Tensor]:
+        if fp8_output or fp8_grad:
+            refuse_unless(type(self).__name__, "fp8_output" if fp8_output else "fp8_grad", True, False)
+        if len(self.weight_names) == 1:
+            return [getattr(self, self.weight_names[0])], getattr(self, self.bias_names[0])
+        biases = [getattr(self, name) for name in self.bias_names]
+        return [getattr(self, name) for name in self.weight_names], torch.cat(biases)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.use_bias}"
@@ -60,6 +73,11 @@ class Linear(SplitLinearBase):
     """`y = x @ weight.T + bias`, in low precision inside `te.autocast` and an ordinary layer outside it.
 
     Args:
+        fuse_wgrad_accumulation: Adds the weight's gradient to `weight.main_grad`, which the caller sets, often in
+            float32, and leaves `weight.grad` alone. It replaces what earlier backward passes left there if
+            `is_first_microbatch` or `weight.overwrite_main_grad` is true. If the weight has `grad_added_to_main_grad`,
+            that is set and autograd gets a placeholder, which is zeros under `weight.zero_out_wgrad`.
+        delay_wgrad_compute: The weight's gradient is computed only when `backward_dw` is called.
         init_method: Fills the weight in place. By default it is normal, with a standard deviation of 0.023.
         return_bias: Returns `(output, bias)`, with the bias not added.
         parameters_split: Names, or a dict of name to rows, that give `<name>_weight` and `<name>_bias` in place of
@@ -101,12 +119,13 @@ class Linear(SplitLinearBase):
     def forward(
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """`is_first_microbatch=True` keeps the quantized weight, and False reuses it unless the weight has changed."""
-        if fp8_output or fp8_grad:
-            refuse_unless("Linear", "fp8_output" if fp8_output else "fp8_grad", True, False)
-        bias = self._joined(self.bias_names)
-        added = bias if bias.numel() and not self.return_bias else None
-        y = linear(
-            self._nybble_states[""], self.training, inp, self._joined(self.weight_names), added, is_first_microbatch
-        )
-        return (y, bias.to(y.dtype)) if self.return_bias else y
+        """Takes an input of shape [..., in_features].
+
+        Args:
+            is_first_microbatch: True keeps the quantized weight, and False reuses it unless the weight has changed.
+            fp8_output, fp8_grad: Must be False: results are never quantized.
+        """
+        weights, bias = self._weight_and_bias(fp8_output, fp8_grad)
+        if self.return_bias:
+            return results(self._linear("", inp, weights, None, is_first_microbatch), bias)  # type: ignore[no-any-return]
+        return self._linear("", inp, weights, bias if bias.numel() else None, is_first_microbatch)  # type: ignore[no-any-return]

@@ -10,6 +10,7 @@ import torch
 from nybble._arguments import check_type
 from nybble.errors import NybbleError
 from nybble.pytorch.delayed import DelayedState
+from nybble.pytorch.quantized_weight import CODES_SUFFIX, load_quantized, save_quantized
 from nybble.pytorch.state import LayerState
 from nybble.recipe import Recipe
 
@@ -43,13 +44,15 @@ class QuantizingModule(torch.nn.Module):
     """Once a layer has trained under delayed scaling, its `state_dict` has two more plain tensors for each product.
 
     They are `delayed_scaling.scale` [3] and `delayed_scaling.amax_history` [3, length], after the prefix of that
-    product's weight. Loading a `state_dict` that has the layer's parameters but not these restarts its scales.
+    product's weight; a grouped product has three rows for each expert. Loading a `state_dict` that has the layer's
+    parameters but not these restarts its scales.
     """
 
     _nybble_states: dict[str, LayerState]  # by prefix
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        save_quantized(self, destination, prefix)
         for name, state in self._nybble_states.items():
             if (delayed := state.delayed) is not None:
                 for key, tensor in zip(_SCALING_KEYS, (delayed.scale, delayed.amax_history), strict=True):
@@ -65,7 +68,7 @@ class QuantizingModule(torch.nn.Module):
             scale, history = found = [state_dict.pop(key, None) for key in keys]
             if scale is not None and history is not None:
                 try:
-                    loaded = DelayedState.loaded(scale, history, f"{prefix}{name}delayed_scaling.")
+                    loaded = DelayedState.loaded(state.experts, scale, history, f"{prefix}{name}delayed_scaling.")
                     state.delayed = loaded if state.delayed is None else state.delayed.load(loaded)
                 except NybbleError as error:
                     errors.append(str(error))
@@ -73,6 +76,7 @@ class QuantizingModule(torch.nn.Module):
                 missing_keys.extend(key for key, tensor in zip(keys, found, strict=True) if tensor is None)
             elif any(prefix + name in state_dict for name in self._parameters):
                 state.delayed = None
+        load_quantized(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
@@ -91,8 +95,11 @@ def create_scales(model: torch.nn.Module, recipe: Recipe) -> None:
 
 def plain_state_dict(model: torch.nn.Module) -> dict[str, Any]:
     """The `state_dict` without scaling state or nybble's `_extra_state` keys, for a model of plain PyTorch layers."""
-    modules = model.named_modules(remove_duplicate=False)
-    extra = {f"{name}._extra_state".lstrip(".") for name, module in modules if isinstance(module, ExtraStateModule)}
-    return {
-        key: value for key, value in model.state_dict().items() if not (key in extra or key.endswith(_SCALING_KEYS))
-    }
+    ours = set()
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        keys = ["_extra_state"] if isinstance(module, ExtraStateModule) else []
+        if isinstance(module, QuantizingModule):
+            keys += [name + key for name in module._nybble_states for key in _SCALING_KEYS]
+            keys += [name + CODES_SUFFIX for name in module._parameters]
+        ours.update(f"{prefix}.{key}" if prefix else key for key in keys)
+    return {key: value for key, value in model.state_dict().items() if key not in ours}

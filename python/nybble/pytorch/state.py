@@ -1,23 +1,24 @@
-"""All that a quantizing layer remembers, and its two passes. Eager and compiled calls both end here."""
+"""All that a quantizing layer remembers, and how each of its calls is to run."""
 
 from __future__ import annotations
 
 import itertools
 import uuid
 import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from nybble import _core
-from nybble._arguments import draw_seed
 from nybble._plan import Plan
 from nybble.errors import NybbleError
 from nybble.pytorch import _autograd_state as autograd
 from nybble.pytorch.delayed import DelayedState, unit_scale, update_after_backward
 from nybble.pytorch.replay import CallLog, How
 from nybble.pytorch.scope import Scope, current_scope
+from nybble.pytorch.tracing import innermost_traced_key
 from nybble.pytorch.weight_cache import WeightCache
+from nybble.pytorch.weight_gradients import WeightGradients
 
 Tensor = torch.Tensor
 DTYPE_NAMES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
@@ -35,19 +36,25 @@ class Call(NamedTuple):
     is_recompute: bool = False
 
 
-GradientLayout = tuple[int, str, str, str | None, bool]
-
-
-def gradient_layout(x: Tensor, weight: Tensor, bias: Tensor | None) -> GradientLayout:
-    """The input's width, the types of the three gradients, and whether the weight is stored column by column."""
-    bias_dtype = DTYPE_NAMES[bias.dtype] if bias is not None and bias.requires_grad else None
-    row_stride, column_stride = weight.stride()
-    return x.shape[-1], DTYPE_NAMES[x.dtype], DTYPE_NAMES[weight.dtype], bias_dtype, bool(row_stride < column_stride)
-
-
 class LayerState:
-    def __init__(self, delayed: DelayedState | None = None) -> None:
+    """Give each matrix product of a layer one, and pass it to every call of `linear`.
+
+    Args:
+        experts: Of a grouped product. Each has its own scales.
+        parameters: A module's `_parameters`, and the names of the product's weights there. A compiled backward pass
+            finds the weights in this way, and needs them only to accumulate or defer their gradients.
+    """
+
+    def __init__(
+        self,
+        delayed: DelayedState | None = None,
+        experts: int = 1,
+        parameters: tuple[Mapping[str, Any], Sequence[str]] | None = None,
+    ) -> None:
         self.delayed = delayed
+        self.experts = experts
+        self.parameters = parameters
+        self.weight_gradients = WeightGradients()
         self.log = CallLog()
         self.weight_cache = WeightCache()
         self.order = next(_numbers)  # the same on every rank that builds its layers in the same order
@@ -56,12 +63,14 @@ class LayerState:
         with torch.inference_mode(False):
             # A compiled graph takes this as an input, so that one graph serves every layer of a shape.
             self.handle = torch.tensor(number, device="cpu")
+            # A compiler drops a backward pass that returns no gradient, so one with side effects returns this one's.
+            self.anchor = torch.zeros(0, dtype=torch.float32, device="cpu", requires_grad=True)
 
     @staticmethod
-    def of(handle: Tensor, plan: Plan) -> LayerState:
+    def of(handle: Tensor, plan: Plan | None) -> LayerState:
         """An exported program can outlive its layers, which only delayed scaling needs."""
         state = _states.get(int(handle))
-        if state is None and plan.history_length:
+        if state is None and plan is not None and plan.history_length:
             raise NybbleError(
                 "this program was exported under delayed scaling, whose scales were in the original model"
             )
@@ -70,8 +79,15 @@ class LayerState:
     def create_scales(self, plan: Plan, device: torch.device) -> None:
         self._delayed_for(plan, device, self._group())
 
-    def __reduce__(self) -> tuple[type[LayerState], tuple[DelayedState | None]]:
-        return LayerState, (self.delayed,)
+    def weights(self) -> list[Tensor]:
+        if self.parameters is None or any(name not in self.parameters[0] for name in self.parameters[1]):
+            raise NybbleError(
+                "under torch.compile, fuse_wgrad_accumulation and delay_wgrad_compute need weights that are parameters"
+            )
+        return [self.parameters[0][name] for name in self.parameters[1]]
+
+    def __reduce__(self) -> tuple[type[LayerState], tuple[Any, ...]]:
+        return LayerState, (self.delayed, self.experts, self.parameters)
 
     def begin(
         self, device: torch.device, grad_enabled: bool, training: bool, traced_plan: Plan | None = None
@@ -88,7 +104,7 @@ class LayerState:
         if plan is not None and plan.history_length:
             # A reentrant checkpoint trains with gradients off. Unless that is plain here, its recompute records.
             hidden = inside_function and training and scope is not None and scope.outermost.grad_enabled
-            call = self._delayed_call(plan, device, recording=grad_enabled or hidden)
+            call = self._delayed_call(plan, device, recording=grad_enabled or hidden or plan.calibrating)
         if inside_function or autograd.checkpoint_region() is not None:
             version = -1 if self.delayed is None else self.delayed.version
             self.log.forward.add(
@@ -113,7 +129,7 @@ class LayerState:
         self.log.add_recomputed(how._replace(recorded_amax=how.recorded_amax or history is not None))
         if plan is None:
             return None
-        scale = (unit_scale(device) if how.scale is None else how.scale) if plan.history_length else None
+        scale = (unit_scale(self.experts, device) if how.scale is None else how.scale) if plan.history_length else None
         return Call(plan, scale, history, is_recompute=True)
 
     def _group(self) -> Any:
@@ -123,7 +139,7 @@ class LayerState:
     def _delayed_call(self, plan: Plan, device: torch.device, recording: bool) -> Call:
         if not recording:
             if self.delayed is None:
-                return Call(plan, unit_scale(device))
+                return Call(plan, unit_scale(self.experts, device))
             self.delayed.move_to(device)
             return Call(plan, self.delayed.scale)
         scope = current_scope.get()
@@ -133,11 +149,24 @@ class LayerState:
         return Call(plan, delayed.scale, delayed.amax_history)
 
     def _delayed_for(self, plan: Plan, device: torch.device, group: Any) -> DelayedState:
-        delayed = self.delayed = self.delayed or DelayedState.fresh(plan.history_length, device)
+        delayed = self.delayed = self.delayed or DelayedState.fresh(self.experts, plan.history_length, device)
         delayed.move_to(device)
         if delayed.plan is not plan or delayed.group is not group:
             delayed.adopt(plan, group, self.order)
         return delayed
+
+    def is_quantizing(self) -> bool:
+        """Whether a recipe is in force. If not, this counts as the layer's call, and no call of `linear` may follow."""
+        if torch.compiler.is_compiling() or autograd.dispatch_mode_count():
+            return bool(self.traced_key())
+        if self._plan(current_scope.get(), advance=False)[0] is not None:
+            return True
+        return self.begin(self.handle.device, False, False) is not None
+
+    def traced_key(self) -> str:
+        """The key of the plan in force while a graph is traced, or ""."""
+        key = innermost_traced_key() if torch.compiler.is_dynamo_compiling() else None
+        return self.plan_key if key is None else key  # type: ignore[no-any-return]
 
     def __next__(self) -> str:
         scope = current_scope.get()
@@ -150,49 +179,5 @@ class LayerState:
     """The key of the plan in force, or "". `torch.compile` does not trace into a built-in getter. It guards on the
     result instead, and so picks the right graph for each call, a checkpoint's recompute included."""
 
-    def forward(
-        self,
-        call: Call,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        out_dtype: str | None,
-        needs_input_grad: bool,
-        needs_weight_grad: bool,
-        is_first_microbatch: bool | None,
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The output, and the buffers of the quantized input and weight that the backward pass needs."""
-        plan, scale, history, is_recompute = call
-        seed = draw_seed(x) if plan.stochastic_forward else 0
-        cached = None
-        # A recompute must leave the cache as later micro-batches found it, so it quantizes a first one's weight anew.
-        if is_first_microbatch is not None and not (is_recompute and is_first_microbatch):
-            cached = self.weight_cache.get(plan, weight, is_first_microbatch, seed, scale, history)
-        elif history is not None:
-            self.weight_cache.recorded_amax |= is_recompute
-        if x.is_cuda and bias is not None and out_dtype is not None:
-            bias = bias.to(getattr(torch, out_dtype))  # as `torch.autocast` would, and so that cuBLASLt can add it
-        return _core.linear_forward(
-            plan.native, x, weight, bias, out_dtype, needs_input_grad, needs_weight_grad, seed, scale, history, cached
-        )
-
-    def backward(
-        self,
-        plan: Plan,
-        is_recompute: bool,
-        grad: Tensor,
-        saved_input: Tensor | None,
-        saved_weight: Tensor | None,
-        layout: GradientLayout,
-    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        """The gradients of the input, the weight and the bias."""
-        seed = draw_seed(grad) if plan.stochastic_backward else 0
-        if not plan.history_length:
-            return _core.linear_backward(plan.native, grad, saved_input, saved_weight, *layout, seed, None, None)
-        delayed = self._delayed_for(plan, grad.device, self.delayed and self.delayed.group)
-        gradients = _core.linear_backward(
-            plan.native, grad, saved_input, saved_weight, *layout, seed, delayed.scale, delayed.amax_history
-        )
-        if not is_recompute:
-            update_after_backward(delayed)
-        return gradients
+    def scales_for_backward(self, plan: Plan, device: torch.device) -> DelayedState:
+        return self._delayed_for(plan, device, self.delayed and self.delayed.group)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from nybble._plan import plan_for
 from nybble.errors import NybbleError
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
@@ -53,3 +54,8 @@ def exit_traced() -> None:
 @_run_while_tracing
 def innermost_traced_key() -> str | None:
     return _keys()[-1] if _keys() else None
+
+
+@_run_while_tracing
+def quantizes_backward(key: str) -> bool:
+    return bool(key) and plan_for(key).quantizes_backward

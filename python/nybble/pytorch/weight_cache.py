@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Sequence
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from nybble import _core
-from nybble._plan import Plan
+from nybble._plan import ROLES, Plan
+from nybble.pytorch.operands import Operands, matrices_of
 
 
 class _OptimizerSteps:
@@ -30,27 +32,41 @@ class WeightCache:
     """The buffers hold their own scales, so they decode rightly after delayed scaling has moved on."""
 
     def __init__(self) -> None:
-        self.kept: tuple[object, tuple[torch.Tensor, torch.Tensor]] | None = None
+        self.kept: tuple[object, Sequence[tuple[torch.Tensor, torch.Tensor]]] | None = None
         self.recorded_amax = False
 
     def get(
         self,
         plan: Plan,
-        weight: torch.Tensor,
+        operands: Operands,
         refresh: bool,
         seed: int | torch.Tensor,
         scale: torch.Tensor | None,
         history: torch.Tensor | None,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    ) -> Sequence[tuple[torch.Tensor, torch.Tensor]]:
+        """Each expert's row-wise and column-wise buffer."""
         # A weight computed for each call, as by a parametrization, has new memory each time and is never reused.
-        memory = weakref.ref(weight.untyped_storage())
-        stamp = (plan, memory, 0 if weight.is_inference() else weight._version, _optimizer_steps().count)
+        sources = [(weakref.ref(w.untyped_storage()), 0 if w.is_inference() else w._version) for w in operands.weights]
+        stamp = (plan, sources, _optimizer_steps().count)
         owes_amax = history is not None and not self.recorded_amax  # an evaluation filled the cache
         if refresh or owes_amax or self.kept is None or self.kept[0] != stamp:
             self.recorded_amax = history is not None
+            matrices = matrices_of(operands.weights, operands.tokens)
             with torch.inference_mode(False):  # a later training step may save these for backward
-                self.kept = stamp, _core.quantize_weight(plan.native, weight, seed, scale, history)
+                self.kept = (
+                    stamp,
+                    [
+                        _core.quantize_weight(
+                            plan.native, matrix, seed, _rows_of(expert, scale), _rows_of(expert, history)
+                        )
+                        for expert, matrix in enumerate(matrices)
+                    ],
+                )
         return self.kept[1]
 
     def clear(self) -> None:
         self.kept = None
+
+
+def _rows_of(expert: int, state: torch.Tensor | None) -> torch.Tensor | None:
+    return state if state is None or expert == 0 else state[expert * len(ROLES) :]

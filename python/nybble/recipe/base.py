@@ -17,6 +17,7 @@ RecipeT = TypeVar("RecipeT", bound="Recipe")
 Changes = dict[str, Any]
 
 _MEANINGLESS = ("params_dtype", "device")
+_BACKWARD_OVERRIDES = (None, "high_precision", "dequantized")
 
 
 class FormatLimits(NamedTuple):
@@ -74,6 +75,8 @@ class Recipe(_PlanCache):
     Attributes:
         chip: Whose number formats to compute with. See `on`.
         narrow_cores: When a GPU may use its FP8 and FP4 tensor cores, as in `nybble.linear`.
+        backward_override: Leaves the backward pass unquantized. Under "high_precision" it multiplies the original input
+            and weight, and under "dequantized" the values that the forward pass multiplied. Delayed scaling refuses it.
         interval, override_linear_precision, params_dtype, device: Frameworks pass these. The first two must keep
             their defaults, and the others mean nothing to a recipe.
     """
@@ -120,16 +123,25 @@ class Recipe(_PlanCache):
             resolved = self._resolved = dict(vars(self)), plan_for(self.key())
         return resolved[1]
 
-    def key(self) -> str:
+    def key(self, **extra: bool) -> str:
         """The argument of `plan_for`. `torch.compile` traces this, and so watches every field that it reads."""
         name = type(self).__name__
         refuse_unless(name, "interval", self.interval, 1)
         check_type("override_linear_precision", self.override_linear_precision or (), (tuple, list))
         refuse_unless(name, "override_linear_precision", any(self.override_linear_precision or ()), False)
-        for field, supported in (("fp8_dpa", False), ("fp8_mha", False), ("backward_override", None)):
-            refuse_unless(name, field, getattr(self, field), supported)
+        for field in ("fp8_dpa", "fp8_mha"):
+            refuse_unless(name, field, getattr(self, field), False)
+        override = getattr(self, "backward_override", None)
+        if override not in _BACKWARD_OVERRIDES:
+            raise ArgumentError(f"{name}: backward_override is {override!r}, expected one of {_BACKWARD_OVERRIDES}")
         check_type("narrow_cores", self.narrow_cores, str)
-        return repr({"base": self.base, "chip": self.chip, "narrow_cores": self.narrow_cores, **self.settings()})
+        shared = {
+            "base": self.base,
+            "chip": self.chip,
+            "narrow_cores": self.narrow_cores,
+            "backward_override": override,
+        }
+        return repr({**shared, **self.settings(), **extra})
 
     def settings(self) -> dict[str, Any]:
         """Literal values: the changes to the two schemes of each role, and any of delayed scaling."""

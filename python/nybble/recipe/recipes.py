@@ -52,6 +52,7 @@ class DelayedScaling(Recipe):
 
     def settings(self) -> dict[str, Any]:
         refuse_unless("DelayedScaling", "scaling_factor_compute_algo", self.scaling_factor_compute_algo, None)
+        refuse_unless("DelayedScaling", "backward_override", self.backward_override, None)
         check_type("amax_compute_algo", self.amax_compute_algo, str)
         check_integer("amax_history_len", self.amax_history_len)
         check_integer("margin", self.margin)
@@ -70,7 +71,7 @@ class Float8CurrentScaling(Recipe):
     fp8_gemm_wgrad: MMParams = MMParams()
     fp8_dpa: bool = False
     fp8_mha: bool = False
-    backward_override: None = None
+    backward_override: str | None = None
 
     base = "fp8"
 
@@ -89,7 +90,7 @@ class Float8RowScaling(Recipe):
     fp8_format: Format = Format.E4M3
     fp8_dpa: bool = False
     fp8_mha: bool = False
-    backward_override: None = None
+    backward_override: str | None = None
 
     base = "fp8_row"
 
@@ -114,7 +115,7 @@ class Float8BlockScaling(Recipe):
     fp8_gemm_wgrad: MMParams = MMParams()
     fp8_dpa: bool = False
     fp8_mha: bool = False
-    backward_override: None = None
+    backward_override: str | None = None
 
     base = "fp8_block"
 
@@ -148,7 +149,7 @@ class MXFP8BlockScaling(Recipe):
     fp8_format: Format = Format.E4M3
     fp8_dpa: bool = False
     fp8_mha: bool = False
-    backward_override: None = None
+    backward_override: str | None = None
     enable_2d_quantization: bool = False
 
     base = "mxfp8"
@@ -170,7 +171,7 @@ class MXFP4BlockScaling(Recipe):
     fp4_format: Format = Format.E2M1
     fp8_dpa: bool = False
     fp8_mha: bool = False
-    backward_override: None = None
+    backward_override: str | None = None
 
     base = "mxfp4"
 
@@ -209,7 +210,7 @@ class NVFP4BlockScaling(Recipe):
     fp8_format: Format = Format.E4M3
     fp8_dpa: bool = False
     fp8_mha: bool = False
-    backward_override: None = None
+    backward_override: str | None = None
 
     base = "nvfp4"
 

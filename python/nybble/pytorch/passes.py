@@ -1,0 +1,193 @@
+"""The two passes of the linear function, and what autograd keeps between them. Eager and compiled calls end here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from nybble import _core
+from nybble._arguments import draw_seed
+from nybble._plan import Plan
+from nybble.pytorch import plain_passes
+from nybble.pytorch.delayed import update_after_backward
+from nybble.pytorch.operands import (
+    TYPE_NAMES,
+    Form,
+    Gradients,
+    Layout,
+    Made,
+    Operands,
+    Tokens,
+    matrices_of,
+    matrix_shape,
+    rows_of,
+)
+from nybble.pytorch.quantized_weight import gemm_buffer
+from nybble.pytorch.state import Call, LayerState
+from nybble.pytorch.weight_gradients import Products
+
+Tensor = torch.Tensor
+Saved = tuple[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]]
+"""What a norm and an activation need, the inputs, and the weights."""
+
+
+def forward(state: LayerState, call: Call | None, form: Form, operands: Operands) -> Made:
+    if call is None or not call.plan.quantizes:
+        if call is not None and call.history is not None:
+            plain_passes.record_amaxes(operands, call.history)
+        return plain_passes.forward(operands, getattr(torch, form.out_dtype or "")), None, (), ()
+
+    plan, scale, history, is_recompute = call
+    x, weights, bias, norm_weight, norm_bias, codes, tokens = operands
+    out_dtype, needs_input_grad, needs_weight_grad, is_first_microbatch, norm, activation = form[:6]
+    if not plan.quantizes_backward:
+        needs_input_grad = needs_weight_grad = False
+    seed = draw_seed(x) if plan.stochastic_forward else 0
+    if x.is_cuda and bias is not None and out_dtype is not None:
+        bias = bias.to(getattr(torch, out_dtype))  # as `torch.autocast` would, and so that cuBLASLt can add it
+
+    shape = cached = None
+    if codes:
+        shape = matrix_shape(weights, tokens)
+        weights = [gemm_buffer(plan, stored, form.stored_as or "", shape, columnwise=False) for stored in codes]
+    # A recompute must leave the cache as later micro-batches found it, so it quantizes a first one's weight anew.
+    elif is_first_microbatch is not None and not (is_recompute and is_first_microbatch):
+        shape = matrix_shape(weights, tokens)
+        weights, cached = zip(
+            *state.weight_cache.get(plan, operands, is_first_microbatch, seed, scale, history), strict=True
+        )
+    else:
+        weights = weights if tokens is not None else matrices_of(weights, None)
+        if is_recompute and history is not None:
+            state.weight_cache.recorded_amax = True
+
+    made = _core.linear_forward(
+        plan.native, x, tokens, weights, shape, bias, norm and (*norm, norm_weight, norm_bias), activation,
+        out_dtype, needs_input_grad, needs_weight_grad, seed, scale, history,
+    )  # fmt: skip
+    return (*made[:3], cached) if cached and needs_input_grad else made
+
+
+def _gradient_type(parameter: Tensor | None) -> str | None:
+    return TYPE_NAMES[parameter.dtype] if parameter is not None and parameter.requires_grad else None
+
+
+def keep_for_backward(ctx: Any, form: Form, is_quantized: bool, operands: Operands, made: Made, *more: Any) -> None:
+    """`more` come back as the last of the first part of `Saved`."""
+    x, weights, bias, norm_weight, norm_bias, codes, tokens = operands
+    y, statistics, saved_inputs, saved_weights = made
+    if not is_quantized:
+        saved_inputs = (x,) if form.needs_weight_grad else ()
+        saved_weights = weights if form.needs_input_grad else ()
+    elif codes and form.needs_input_grad:
+        saved_weights = codes
+    extras = (x, statistics, norm_weight) if form.norm and form.needs_input_grad else ()
+    extras = (*extras, y, *more) if form.output_activation else extras + more  # type: ignore[assignment]
+    ctx.save_for_backward(*extras, *saved_inputs, *saved_weights)
+
+    first = weights[0]
+    strides = first.stride()
+    rows, columns = matrix_shape(weights, tokens)
+    layout = (
+        rows,
+        columns,
+        bool(strides[-2] < strides[-1]),
+        len(strides) == 3,
+        form.out_dtype if form.norm else TYPE_NAMES[x.dtype],
+        TYPE_NAMES[first.dtype],
+        _gradient_type(bias),
+        _gradient_type(norm_weight),
+        _gradient_type(norm_bias),
+    )
+    shapes = [weight.shape for weight in weights] if len(weights) > 1 or form.placeholder else [None]
+    ctx.kept = len(extras), len(extras) + len(saved_inputs), layout, shapes
+
+
+def restore(ctx: Any) -> tuple[Saved, Layout]:
+    tensors = ctx.saved_tensors
+    inputs_start, weights_start, layout, _ = ctx.kept
+    return (tensors[:inputs_start], tensors[inputs_start:weights_start], tensors[weights_start:]), layout
+
+
+def for_each_weight(ctx: Any, form: Form, gradients: Sequence[Tensor], grad: Tensor) -> Sequence[Tensor | None]:
+    """What autograd gets, in the order of `Operands.weights`."""
+    _, _, layout, shapes = ctx.kept
+    if len(gradients) == len(shapes):
+        return gradients
+    if gradients:
+        return gradients[0].split_with_sizes([shape[0] for shape in shapes])
+    if form.placeholder is None:
+        return [None] * len(shapes)
+    make = grad.new_zeros if form.placeholder == "zeros" else grad.new_empty
+    return [make(shape, dtype=getattr(torch, layout[5])) for shape in shapes]
+
+
+def backward(
+    state: LayerState,
+    call: Call | None,
+    form: Form,
+    layout: Layout,
+    grad: Tensor,
+    saved: Saved,
+    tokens: Tokens,
+    targets: Sequence[Tensor],
+) -> Gradients:
+    """`targets` are the weights, if their gradients are to go around autograd."""
+    if call is None or not call.plan.quantizes_backward:
+        return _plain_backward(state, call and call.plan, form, layout, grad, saved, tokens, targets)
+    plan = call.plan
+    extras, inputs, weights = saved
+    if form.stored_as:
+        weights = [gemm_buffer(plan, stored, form.stored_as, layout[:2], columnwise=True) for stored in weights]
+    norm = ((*form.norm, extras[2], None), extras[0], extras[1]) if form.norm and weights else None
+    activation = form.output_activation and (form.output_activation, extras[-1])
+    seed = draw_seed(grad) if plan.stochastic_backward else 0
+    delayed = state.scales_for_backward(plan, grad.device) if plan.history_length else None
+
+    dx, biases, norm_weight, norm_bias, dws = _core.linear_backward(
+        plan.native, grad, tokens, inputs, weights, layout, bool(targets), norm, activation,
+        seed, delayed and delayed.scale, delayed and delayed.amax_history,
+    )  # fmt: skip
+    if delayed is not None and not call.is_recompute:
+        update_after_backward(delayed)
+    if targets:
+        state.weight_gradients.take(form, targets, Products(plan, dws, inputs, tokens or [grad.shape[:-1].numel()]))
+        dws = []
+    return dx, _bias_gradient(biases, tokens), norm_weight, norm_bias, dws
+
+
+def _bias_gradient(of_experts: list[Tensor], tokens: Tokens) -> Tensor | None:
+    if not of_experts:
+        return None
+    return of_experts[0] if tokens is None else torch.stack(of_experts)
+
+
+def _plain_backward(
+    state: LayerState,
+    plan: Plan | None,
+    form: Form,
+    layout: Layout,
+    grad: Tensor,
+    saved: Saved,
+    tokens: Tokens,
+    targets: Sequence[Tensor],
+) -> Gradients:
+    _, inputs, weights = saved
+    input_dtype, _, bias_dtype = layout[4:7]
+    grads = rows_of(grad, tokens)
+    dx, dws = None, []
+    if weights:
+        matrices = plain_passes.as_multiplied(matrices_of(weights, tokens), plan, "weight", grad.dtype)
+        dx = plain_passes.input_gradient(grad, matrices, tokens).to(getattr(torch, input_dtype or ""))
+    if inputs:
+        matrices = plain_passes.as_multiplied(rows_of(inputs[0], tokens), plan, "input", grad.dtype)
+        products = Products(None, grads, matrices, [len(rows) for rows in grads])
+        if targets:
+            state.weight_gradients.take(form, targets, products)
+        else:
+            dws = plain_passes.empty_weight_gradients(grad, len(grads), layout)
+            products.write(dws[0].unbind() if dws[0].ndim == 3 else dws, [False] * len(grads), in_float32=False)
+    biases = [rows.sum(0).to(getattr(torch, bias_dtype)) for rows in grads] if bias_dtype else []
+    return dx, _bias_gradient(biases, tokens), None, None, dws

@@ -1,4 +1,6 @@
 import copy
+import functools
+import pickle
 
 import pytest
 import torch
@@ -6,6 +8,7 @@ import transformers
 from layers import run, train
 from support import assert_same
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import nybble.pytorch as te
 from nybble import recipe
@@ -119,3 +122,81 @@ def test_parametrizations_come_and_go_and_the_class_makes_new_layers():
         assert type(layer)(32, 5)(x).shape == (4, 5)
     assert not torch.equal(layer(x), before)
     assert {name.split(".")[0] for name in te.unquantized(model)} == {"1"}
+
+
+MOE_SIZES = SIZES | {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 16, "num_experts_per_tok": 2}
+MIXTURES = {
+    "mixtral": (transformers.MixtralConfig(**MOE_SIZES, num_local_experts=4), "mlp", "gate"),
+    "qwen3": (transformers.Qwen3MoeConfig(**MOE_SIZES, num_experts=4, moe_intermediate_size=24), "mlp", "gate"),
+    "gpt_oss": (transformers.GptOssConfig(**MOE_SIZES, num_local_experts=4), "mlp", "router"),
+    "llama4": (transformers.Llama4TextConfig(**MOE_SIZES, num_local_experts=4), "feed_forward", "router"),
+}
+every_mixture = pytest.mark.parametrize(("config", "block", "router"), MIXTURES.values(), ids=MIXTURES)
+
+
+class FirstResult(nn.Module):
+    def __init__(self, config, block):
+        super().__init__()
+        self.block = getattr(transformers.AutoModelForCausalLM.from_config(config).model.layers[0], block)
+        for parameter in self.parameters():
+            nn.init.normal_(parameter, std=0.2)
+
+    def forward(self, x):
+        result = self.block(x)
+        return (result[0] if isinstance(result, tuple) else result).view(x.shape)
+
+
+@every_mixture
+def test_stacked_experts_are_converted_and_routers_left(config, block, router):
+    plain = FirstResult(config, block)
+    model, x, grad = copy.deepcopy(plain), torch.randn(2, 19, 32), torch.randn(2, 19, 32)
+    parameters = list(model.parameters())
+
+    te.convert(model)
+
+    assert te.unquantized(model) == {f"block.{router}.weight": "a router"}
+    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+    assert list(model.state_dict()) == list(plain.state_dict())
+    assert_same(model(x), plain(x))
+    expected = run(plain, x, grad, None)
+    for got, wanted in zip(run(model, x, grad, recipe.MXFP8BlockScaling()), expected, strict=True):
+        assert 0 <= (got - wanted).norm() < 0.12 * wanted.norm()
+        assert got.is_contiguous()
+    with te.autocast():
+        assert not torch.allclose(model(x), plain(x), atol=1e-3)
+
+    # Calibration takes the grouped path without quantizing.
+    with te.autocast(False, calibrating=True):
+        y = model(x.requires_grad_())
+    torch.testing.assert_close([y, *torch.autograd.grad(y, [x, *parameters], grad)], expected, rtol=1e-4, atol=1e-4)
+    assert model.state_dict()["block.experts.down_proj_delayed_scaling.scale"].shape == (4 * 3,)
+    plain.load_state_dict(te.plain_state_dict(pickle.loads(pickle.dumps(model))))
+
+
+@every_mixture
+def test_a_router_is_converted_if_a_pattern_names_it(config, block, router):
+    plain, x = getattr(FirstResult(config, block).block, router), torch.randn(9, 32)
+    model = te.convert(nn.ModuleDict({"router": copy.deepcopy(plain)}), include="router")
+    twin = te.Linear(32, 4, bias=getattr(plain, "bias", None) is not None)
+    twin.load_state_dict(plain.state_dict())
+    logits = 1 if block == "feed_forward" else 0
+
+    assert te.unquantized(model) == {}
+    assert_same(model.router(x)[logits], plain(x)[logits])
+    with te.autocast():
+        assert_same(model.router(x)[logits], twin(x))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("name", "wrap"), [("gpt_oss", "compile"), ("llama4", "compile"), ("mixtral", "checkpoint")])
+def test_converted_experts_compile_and_recompute(name, wrap):
+    config, block, router = MIXTURES[name]
+    model = te.convert(FirstResult(config, block), include=f"*.{router}")
+    twin, x, chosen = copy.deepcopy(model), torch.randn(2, 19, 32), recipe.DelayedScaling()
+    if wrap == "compile":
+        twin = torch.compile(twin, fullgraph=True, backend="aot_eager")
+    else:
+        twin.block.forward = functools.partial(checkpoint, twin.block.forward, use_reentrant=False)
+
+    for _ in range(2):
+        torch.testing.assert_close(run(twin, x, x, chosen), run(model, x, x, chosen))

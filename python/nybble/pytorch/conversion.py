@@ -3,82 +3,88 @@
 from __future__ import annotations
 
 import fnmatch
-import functools
 import logging
-import sys
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
 from nybble._arguments import check_type
 from nybble.errors import ArgumentError
-from nybble.pytorch.function import linear
+from nybble.pytorch.converted import (
+    Converted,
+    ConvertedConv1D,
+    ConvertedExperts,
+    ConvertedLinear,
+    ConvertedLlama4Experts,
+    ConvertedRouter,
+    conv1d_class,
+    converted_class,
+)
 from nybble.pytorch.module import QuantizingModule
-from nybble.pytorch.state import LayerState
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 Patterns = str | Sequence[str]
 
 _HEAD_NAMES = frozenset({"lm_head", "head", "embed_out"})
+_ROUTER = "a router"
 _ROUTER_NAMES = frozenset({"router", "shared_expert_gate"})
 
 logger = logging.getLogger("nybble")
 
 
-class Converted(QuantizingModule):
-    """Mixed in ahead of a layer's own class."""
-
-    original_class: type[nn.Module]
-    stores_transpose: bool
-    weight: torch.Tensor
-    bias: torch.Tensor | None
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._nybble_states = {"": LayerState()}
-
-    def forward(self, input: torch.Tensor, is_first_microbatch: bool | None = None) -> torch.Tensor:
-        weight = self.weight.t() if self.stores_transpose else self.weight
-        return linear(self._nybble_states[""], self.training, input, weight, self.bias, is_first_microbatch)
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _new_converted, (self.original_class,), self.__getstate__()  # type: ignore[no-untyped-call]
-
-
-def _conv1d_class() -> type[nn.Module] | None:
-    """Hugging Face's Conv1D, a linear layer that stores [in, out]. A model that has one has imported it."""
-    return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
-
-
 def _linear_base(kind: type[nn.Module]) -> type[nn.Module] | None:
-    return next((base for base in (nn.Linear, _conv1d_class()) if base is not None and issubclass(kind, base)), None)
+    return next((base for base in (nn.Linear, conv1d_class()) if base is not None and issubclass(kind, base)), None)
 
 
-@functools.cache
-def _converted_class(original: type[nn.Module]) -> type[Converted]:
-    fields = {"original_class": original, "stores_transpose": _linear_base(original) is not nn.Linear}
-    return type(f"Quantized{original.__name__}", (Converted, original), {**fields, "__module__": __name__})
-
-
-def _new_converted(original: type) -> Converted:
-    return object.__new__(_converted_class(original))
-
-
-def _obstacle(module: nn.Module) -> str | None:
-    """Why a module cannot be converted, if it cannot."""
-    base = _linear_base(type(module))
-    if base is None:
-        return "an embedding" if isinstance(module, nn.Embedding) else "not in a linear layer"
-    if type(module).forward is not base.forward or "forward" in vars(module):
+def _experts_mixin(module: nn.Module) -> type[Converted] | str:
+    forward = type(module).forward
+    if "forward" in vars(module):
         return "the layer has a forward of its own"
+    if forward.__qualname__ == "Llama4TextExperts.forward":
+        return ConvertedLlama4Experts
+    if not (hasattr(forward, "__wrapped__") and hasattr(module, "has_gate") and hasattr(module, "is_transposed")):
+        return "the experts have a forward of their own"
+    return "the experts are shared among ranks" if getattr(module, "_is_expert_parallel", False) else ConvertedExperts
+
+
+def _mixin(module: nn.Module, role: str | None) -> type[Converted] | str:
+    """The class that converts a module, or else why none can."""
+    if getattr(module._parameters.get("down_proj"), "ndim", 0) == 3:
+        return _experts_mixin(module)
+    base = _linear_base(type(module))
+    if base is None or type(module).forward is not base.forward or "forward" in vars(module):
+        if (
+            role == _ROUTER
+            and getattr(module._parameters.get("weight"), "ndim", 0) == 2
+            and "forward" not in vars(module)
+        ):
+            return ConvertedRouter
+        if base is not None:
+            return "the layer has a forward of its own"
+        return "an embedding" if isinstance(module, nn.Embedding) else "not in a linear layer"
     if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
         return "MultiheadAttention reads the weight without calling the layer"
     if isinstance(module, nn.LazyLinear):
         return "the layer is lazy, and has not run yet"
-    return None
+    return ConvertedLinear if base is nn.Linear else ConvertedConv1D
+
+
+def _reason(module: nn.Module, role: str | None) -> str:
+    mixin = _mixin(module, role)
+    return mixin if isinstance(mixin, str) else role or "not converted"
+
+
+def _mix_in(module: nn.Module, mixin: type[Converted]) -> None:
+    original: type = type(module)
+    if parametrize.is_parametrized(module):  # its class must stay outermost, to be removed again
+        module.__class__ = type(
+            original.__name__, (converted_class(original.__bases__[0], mixin),), dict(vars(original))
+        )
+    else:
+        module.__class__ = converted_class(original, mixin)
+    module.create_states()  # type: ignore[operator]
 
 
 def _sensitive_layers(model: nn.Module) -> dict[nn.Module, str]:
@@ -96,7 +102,7 @@ def _sensitive_layers(model: nn.Module) -> dict[nn.Module, str]:
             ):
                 found[child] = "the output head"
             elif name in _ROUTER_NAMES or (name == "gate" and hasattr(parent, "experts")):
-                found.update(dict.fromkeys(child.modules(), "a router"))
+                found.update(dict.fromkeys(child.modules(), _ROUTER))
     return found
 
 
@@ -117,7 +123,7 @@ def unquantized(model: nn.Module) -> dict[str, str]:
     sensitive = _sensitive_layers(model)
     covered = {id(p) for module in model.modules() if isinstance(module, QuantizingModule) for p in module.parameters()}
     return {
-        name: _obstacle(module) or sensitive.get(module, "not converted")
+        name: _reason(module, sensitive.get(module))
         for prefix, module in model.named_modules()
         for name, parameter in module.named_parameters(prefix, recurse=False)
         if (nn.parameter.is_lazy(parameter) or parameter.ndim >= 2)
@@ -126,8 +132,9 @@ def unquantized(model: nn.Module) -> dict[str, str]:
 
 
 def convert(model: ModuleT, *, include: Patterns = (), exclude: Patterns = ()) -> ModuleT:
-    """Makes each `nn.Linear` and Hugging Face `Conv1D` follow `te.autocast`, in place, and returns the model.
+    """Makes a model's linear layers follow `te.autocast`, in place, and returns the model.
 
+    Those are `nn.Linear`, and Hugging Face's `Conv1D` and stacked experts, of which each gets its own scales.
     A layer becomes a subclass of its own class and keeps its parameter objects. The output head and routers stay as
     they are. The logger "nybble" reports every matrix that was left, and `unquantized` returns that list.
 
@@ -136,19 +143,13 @@ def convert(model: ModuleT, *, include: Patterns = (), exclude: Patterns = ()) -
         exclude: Shell patterns of modules to leave, with all that they contain. These win over `include`.
     """
     check_type("model", model, nn.Module)
-    skipped = (_sensitive_layers(model).keys() - _matching("include", include, model)) | _matching(
-        "exclude", exclude, model
-    )
+    sensitive = _sensitive_layers(model)
+    skipped = (sensitive.keys() - _matching("include", include, model)) | _matching("exclude", exclude, model)
     for module in model.modules():
-        if module not in skipped and not isinstance(module, QuantizingModule) and _obstacle(module) is None:
-            original: type = type(module)
-            if parametrize.is_parametrized(module):  # its class must stay outermost, to be removed again
-                module.__class__ = type(
-                    original.__name__, (_converted_class(original.__bases__[0]),), dict(vars(original))
-                )
-            else:
-                module.__class__ = _converted_class(original)
-            module._nybble_states = {"": LayerState()}  # type: ignore[assignment]
+        if module not in skipped and not isinstance(module, QuantizingModule):
+            mixin = _mixin(module, sensitive.get(module))
+            if not isinstance(mixin, str):
+                _mix_in(module, mixin)
         if isinstance(module, nn.TransformerEncoderLayer):
             module.activation_relu_or_gelu = 0  # shuts its inference fast path, which would bypass the layers
         elif isinstance(module, nn.TransformerEncoder):

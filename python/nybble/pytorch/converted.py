@@ -1,0 +1,150 @@
+"""What `te.convert` mixes in ahead of a layer's own class: one class for each kind of layer that it knows."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from nybble.errors import NybbleError
+from nybble.pytorch.function import linear
+from nybble.pytorch.module import QuantizingModule
+from nybble.pytorch.permutation import moe_permute, moe_unpermute
+from nybble.pytorch.state import LayerState
+
+Tensor = torch.Tensor
+
+
+class Converted(QuantizingModule):
+    original_class: type[nn.Module]
+    mixin: type[Converted]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.create_states()
+
+    def create_states(self) -> None:
+        self._nybble_states = {"": LayerState()}
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _new_converted, (self.original_class, self.mixin), self.__getstate__()  # type: ignore[no-untyped-call]
+
+
+@functools.cache
+def converted_class(original: type[nn.Module], mixin: type[Converted]) -> type[Converted]:
+    fields = {"original_class": original, "mixin": mixin, "__module__": __name__}
+    return type(f"Quantized{original.__name__}", (mixin, original), fields)
+
+
+def _new_converted(original: type, mixin: type[Converted]) -> Converted:
+    return object.__new__(converted_class(original, mixin))
+
+
+class ConvertedLinear(Converted):
+    weight: Tensor
+    bias: Tensor | None
+
+    def forward(self, input: Tensor, is_first_microbatch: bool | None = None) -> Tensor:
+        return linear(self._nybble_states[""], self.training, input, self.weight, self.bias, is_first_microbatch)  # type: ignore[no-any-return]
+
+
+class ConvertedConv1D(Converted):
+    """Hugging Face's linear layer that stores [in, out]."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    def forward(self, input: Tensor, is_first_microbatch: bool | None = None) -> Tensor:
+        return linear(self._nybble_states[""], self.training, input, self.weight.t(), self.bias, is_first_microbatch)  # type: ignore[no-any-return]
+
+
+def conv1d_class() -> type[nn.Module] | None:
+    """A model that has one has imported it."""
+    return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+
+
+class _QuantizeProducts(torch.overrides.TorchFunctionMode):
+    def __init__(self, state: LayerState, training: bool) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.state, self.training, self.count = state, training, 0
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.linear:
+            return func(*args, **(kwargs or {}))
+        self.count += 1
+        return self._linear(*args, **(kwargs or {}))
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+        return linear(self.state, self.training, input, weight, bias)
+
+
+class ConvertedRouter(Converted):
+    """Each model's router has a forward of its own, so that runs, with `F.linear` standing for the linear function."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        products = _QuantizeProducts(self._nybble_states[""], self.training)
+        with products:
+            result = super().forward(*args, **kwargs)
+        if products.count == 0 and products.state.is_quantizing():
+            raise NybbleError(f"{type(self).__name__} never calls F.linear, so convert cannot include it")
+        return result
+
+
+class _Stacks(Converted):
+    """Experts that keep each projection in one parameter of three dimensions."""
+
+    down_proj: Tensor
+
+    def create_states(self) -> None:
+        names = ("gate_up_proj" if hasattr(self, "gate_up_proj") else "up_proj", "down_proj")
+        self._nybble_states = {name + "_": LayerState(experts=len(self.down_proj)) for name in names}
+
+    def _is_quantizing(self) -> bool:
+        answers = [state.is_quantizing() for state in self._nybble_states.values()]  # each must see the call
+        return all(answers)
+
+    def _project(self, name: str, x: Tensor, m_splits: Sequence[int] | Tensor, is_transposed: bool) -> Tensor:
+        weight, bias = getattr(self, name), getattr(self, name + "_bias", None)
+        state = self._nybble_states[name + "_"]
+        return linear(state, self.training, x, weight.mT if is_transposed else weight, bias, m_splits=m_splits)  # type: ignore[no-any-return]
+
+
+class ConvertedExperts(_Stacks):
+    """Those that transformers marks with `use_experts_implementation`, which sets the attributes that are read here."""
+
+    has_gate: bool
+    is_transposed: bool
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._routed(*args, **kwargs) if self._is_quantizing() else super().forward(*args, **kwargs)
+
+    def _routed(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        own: Any = self
+        chosen = top_k_index.flatten().long()
+        m_splits = chosen.new_zeros(len(self.down_proj)).scatter_add(0, chosen, torch.ones_like(chosen))
+        rows, row_id_map = moe_permute(hidden_states, top_k_index, map_type="index")
+        rows = self._project("gate_up_proj" if self.has_gate else "up_proj", rows, m_splits, self.is_transposed)
+        rows = own._apply_gate(rows) if self.has_gate else own.act_fn(rows)
+        rows = self._project("down_proj", rows, m_splits, self.is_transposed)
+        if getattr(self, "has_post_expert_norm", False):
+            rows = own._apply_post_expert_norm(rows, chosen.sort().values)
+        return moe_unpermute(rows, row_id_map, top_k_weights, map_type="index").to(hidden_states.dtype)
+
+
+class ConvertedLlama4Experts(_Stacks):
+    """The input holds as many rows for each expert, already in order."""
+
+    act_fn: Callable[[Tensor], Tensor]
+
+    def forward(self, hidden_states: Tensor) -> Any:
+        if not self._is_quantizing():
+            return super().forward(hidden_states)
+        rows, experts = hidden_states.flatten(0, -2), len(self.down_proj)
+        m_splits = torch.full((experts,), len(rows) // experts, device="cpu")
+        gate, up = self._project("gate_up_proj", rows, m_splits, is_transposed=True).chunk(2, dim=-1)
+        return self._project("down_proj", up * self.act_fn(gate), m_splits, is_transposed=True)

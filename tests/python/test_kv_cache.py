@@ -129,6 +129,8 @@ def test_a_refused_step_changes_nothing():
     with pytest.raises(ArgumentError, match=r"step_dict\[7\] is -1"):
         cache.pre_step({7: -1})
     assert cache.sequences == {7: 4}
+    cache.pre_step({8: 2, 7: 1})
+    assert (cache.cu_seqlens_q.tolist(), cache.cu_seqlens_kv.tolist()) == ([0, 2, 3], [0, 2, 7])
 
 
 def test_misuse_is_named():

@@ -9,6 +9,7 @@ from support import DTYPES, assert_same, threads
 
 import nybble.pytorch as te
 from nybble.errors import ArgumentError, ArgumentTypeError, ShapeError
+from nybble.pytorch.attention._rotation import split_and_rotate
 from nybble.pytorch.attention.rope import apply_rotary_pos_emb
 
 both_pairings = pytest.mark.parametrize("interleaved", [False, True])
@@ -177,3 +178,15 @@ def test_ragged_heads_and_positions_have_the_cpus_bits(gpu, dtype, turned, inter
     assert_cpu_bits(gpu, packed, freqs, packed, "thd", None, interleaved, True, totals([20, 0, 11]))
     outside = gpu.run(apply_rotary_pos_emb, t, freqs, "bshd", torch.tensor([8, 0, 2]), interleaved)
     assert outside.isnan().any(-1).any(-1).nonzero().tolist() == [[0, 12]]
+
+
+@one_gpu
+def test_a_fused_projection_splits_and_joins_as_on_the_cpu(gpu):
+    def parts_and_gradient(fused, angles):
+        fused = fused.detach().requires_grad_()
+        parts = split_and_rotate(fused, [3, 1, 1], [angles, -angles], None, False, False)
+        return *parts, *torch.autograd.grad(parts, fused, parts)
+
+    arguments = torch.randn(2, 21, 2, 5, 48).bfloat16(), torch.randn(21, 32)
+    for actual, expected in zip(gpu.run(parts_and_gradient, *arguments), parts_and_gradient(*arguments), strict=True):
+        assert_same(actual, expected)

@@ -139,12 +139,14 @@ def _has_fused_backend(problem: Problem, is_causal: bool) -> bool:
     if query.is_cuda:
         is_masked_twice = is_causal and problem.bias is not None
         return query.dtype != torch.float64 and query.shape[-1] % 8 == 0 and problem.dropout < 1 and not is_masked_twice
-    is_plain = problem.dropout == 0 and problem.bias is None
-    return is_plain and query.shape[1] > 1 and key.shape[1] >= _piecewise.FEWEST_UNMASKED_KEYS
+    return problem.dropout == 0 and problem.bias is None and key.shape[1] >= _piecewise.FEWEST_UNMASKED_KEYS
 
 
 def _call_pytorch(problem: Problem, is_causal: bool) -> Tensor:
     query, key, value = (x.transpose(1, 2) for x in (problem.query, problem.key, problem.value))
+    if query.is_cpu and query.shape[2] == 1 and not is_causal:
+        out = F.scaled_dot_product_attention(_piecewise.fold_heads(query, key), key, value, scale=problem.scale)
+        return _piecewise.unfold_heads(out, query).transpose(1, 2)
     bias = None if problem.bias is None else problem.bias[..., : query.shape[2], : key.shape[2]].to(query.dtype)
     repeats = query.shape[1] // key.shape[1]
     if repeats > 1 and query.is_cuda:

@@ -42,13 +42,19 @@ def _fused_forward(problem: Problem, piece: Piece) -> tuple[Tensor, Tensor]:
     mask, is_causal = _fused_mask(problem, piece)
     if piece.shape[0] > 1 or mask is not None:
         return kernel(query, key, value, is_causal=is_causal, attn_mask=mask, scale=problem.scale)
-    # Decoding. As the queries of one head, a group's heads share one pass over its keys.
-    grouped = _by_group(query, key)
-    if grouped.shape[2] == 1 and query.element_size() == 2:  # PyTorch then takes twice as long for one query as for two
-        out, log_sums = kernel(grouped.expand(-1, -1, 2, -1).contiguous(), key, value, scale=problem.scale)
-        return out[:, :, :1], log_sums[:, :, :1]
-    out, log_sums = kernel(grouped, key, value, scale=problem.scale)
-    return out.reshape(query.shape), log_sums.reshape(query.shape[:3])
+    out, log_sums = kernel(fold_heads(query, key), key, value, scale=problem.scale)
+    return unfold_heads(out, query), unfold_heads(log_sums[..., None], query)[..., 0]
+
+
+def fold_heads(query: Tensor, key: Tensor) -> Tensor:
+    """Makes a lone token's heads the queries of their group, so that they share one pass over its keys."""
+    folded = _by_group(query, key)
+    # In a 16-bit type, PyTorch's CPU kernel takes twice as long for one query as for two.
+    return torch.cat([folded, folded], 2) if folded.shape[2] == 1 and query.element_size() == 2 else folded
+
+
+def unfold_heads(out: Tensor, query: Tensor) -> Tensor:
+    return out[:, :, :1] if out.shape[1] == query.shape[1] else out.flatten(1, 2).unsqueeze(2)
 
 
 def _by_group(x: Tensor, key: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from nybble._arguments import check_type, refuse_unless
 from nybble.errors import ArgumentError, ArgumentTypeError, ShapeError
@@ -104,7 +105,7 @@ class InferenceParams:
             return
         # Heads come first, so that each one's keys are contiguous. The last token of a row is where padding is written.
         width = max(self.head_dim_k, self.head_dim_v)
-        shape = self.num_heads_kv, self.max_batch_size, self.max_sequence_length + 1, width
+        shape = self.num_heads_kv, self.max_batch_size * (self.max_sequence_length + 1), width
         with torch.inference_mode(False):
             self._layers[layer_number] = (
                 self._table.new_zeros(shape, dtype=self.dtype),
@@ -148,6 +149,16 @@ class InferenceParams:
     def get_seqlens_pre_step(self) -> Tensor:
         """The tokens that each sequence had before this step: int32 [max_batch_size], and 0 past the last."""
         return self._table[1]
+
+    @property
+    def cu_seqlens_q(self) -> Tensor:
+        """Running totals of this step's new tokens: int32 [max_batch_size + 1]."""
+        return F.pad(self._table[2].cumsum(0, dtype=torch.int32), (1, 0))
+
+    @property
+    def cu_seqlens_kv(self) -> Tensor:
+        """Running totals of the sequences' lengths, this step included."""
+        return F.pad(self._table[1:].sum(0).cumsum(0, dtype=torch.int32), (1, 0))
 
     def _is_replayable(self) -> bool:
         """Whether this call may run again for a later step, and so cannot use what only the host knows."""
@@ -201,12 +212,14 @@ class InferenceParams:
         """Stores [rows, tokens, heads, channels]. Returns views of the cache, and the spans of queries and keys."""
         self.allocate_memory(layer_number)
         stores = self._layers[layer_number]
-        keys, values = (store.permute(1, 2, 0, 3) for store in stores)
-        if not is_packed and not self._is_replayable() and self._block and keys[self._block].shape == key.shape:
+        keys, values = (store.transpose(0, 1).unflatten(0, (self.max_batch_size, -1)) for store in stores)
+        if not is_packed and not self._is_replayable() and self._block is not None:
             rows, tokens = self._block
-            keys[rows, tokens], values[rows, tokens] = key.detach(), value.detach()
-            return keys[rows, : tokens.stop], values[rows, : tokens.stop], None, None
+            if key.shape[:2] == (rows.stop - rows.start, tokens.stop - tokens.start):
+                keys, values = keys[rows, : tokens.stop], values[rows, : tokens.stop]
+                keys[:, tokens], values[:, tokens] = key.detach(), value.detach()
+                return keys, values, None, None
         placement = self._placement(key.shape[0], key.shape[1], is_packed, starts)
         for store, new in zip(stores, (key, value), strict=True):
-            store.flatten(1, 2).index_copy_(1, placement.destinations, new.detach().flatten(0, 1).transpose(0, 1))
+            store.index_copy_(1, placement.destinations, new.detach().flatten(0, 1).transpose(0, 1))
         return keys, values, placement.query_spans, placement.key_spans

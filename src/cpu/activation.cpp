@@ -103,10 +103,7 @@ class ActivationProducer final : public Producer {
 void activate_tiles(const Context& ctx, const Matrix& x, const std::optional<Matrix>& grad, const Nonlinearity& f,
                     const Destination& destination) {
   const Inputs inputs{x, f.gated ? corner_of(x, {.col = x.cols / 2}) : x, grad.value_or(x)};
-  const Producer::Traits traits{.source = x,
-                                .cycles_per_element = 0.4,
-                                .twin_halves = f.gated && grad,
-                                .copies_source = f == Nonlinearity{} && !grad};
+  const Producer::Traits traits{.cycles_per_element = 0.4, .twin_halves = f.gated && grad};
   const auto run = [&]<bool kGated, class Factors>(Factors factors) HWY_ATTR {
     if (grad) {
       produce(ctx, ActivationProducer<Factors, kGated, true>(traits, inputs, factors), destination);
@@ -136,6 +133,10 @@ namespace nybble::cpu {
 
 void apply_activation(const Context& ctx, const TensorView& x, const std::optional<TensorView>& grad_output,
                       const Nonlinearity& nonlinearity, const Destination& destination) {
+  if (nonlinearity == Nonlinearity{} && !grad_output && !destination.outputs.plain && x.dtype == destination.dtype) {
+    consume(ctx, matrix_of(x), destination);
+    return;
+  }
   const auto grad = grad_output ? std::optional(matrix_of(*grad_output)) : std::nullopt;
   NYBBLE_KERNEL(activate_tiles)(ctx, matrix_of(x), grad, nonlinearity, destination);
 }

@@ -69,7 +69,7 @@ template <bool kShifted>
 class NormProducer final : public Producer {
  public:
   NormProducer(const Context& ctx, const Matrix& x, const Norm& norm, Statistics* statistics)
-      : Producer({.source = x, .cycles_per_element = 0.2, .reads_whole_rows = true, .cheap = true}),
+      : Producer({.cycles_per_element = 0.2, .least_rows = kRowsAtOnce, .reads_whole_rows = true, .cheap = true}),
         x_(x),
         kind_(norm.kind),
         eps_(norm.eps),
@@ -88,29 +88,47 @@ class NormProducer final : public Producer {
     }
   }
 
-  void fill(Region region, const Tiles& out, Region next) const override {
-    const bool bfloat16 = all_bfloat16(x_, out.left);
-    const float* weight = weight_.as<float>() + region.col;
-    const float* bias = kShifted ? bias_.as<float>() + region.col : nullptr;
-    for (Index row = 0; row < region.rows; ++row) {
-      const Row x(x_, region.row + row, region.col);
-      const Row ahead(x_, next.row + row, next.col);
-      const Row y(out.left, row);
-      const Pair mean = pair_of(statistics_[region.row + row].mean);
-      const Pair factor = pair_of(statistics_[region.row + row].factor);
-      for_each_pair(region.cols, bfloat16, [&](auto place) NYBBLE_LAMBDA {
-        place.prefetch(ahead);
-        if constexpr (kShifted) {
-          place.store(
-              mul_add((place.load(x) - mean) * factor, load_pair(weight + place.col), load_pair(bias + place.col)), y);
-        } else {
-          place.store(place.load(x) * factor * load_pair(weight + place.col), y);
-        }
-      });
+  void fill(Region region, const Tiles& out, Region /*next*/) const override {
+    Index row = 0;
+    for (; row + kRowsAtOnce <= region.rows; row += kRowsAtOnce) {
+      fill_rows<kRowsAtOnce>(region, row, out.left);
+    }
+    for (; row < region.rows; ++row) {
+      fill_rows<1>(region, row, out.left);
     }
   }
 
+  // Prefetches only hold up the loops here, which load from L2. The quantizer's cast works in L1, and hides them.
+  [[nodiscard]] Lookahead lookahead(Region region) const override {
+    return lookahead_at(x_, {region.row + region.rows, region.col});
+  }
+
  private:
+  /// These rows share each load of the parameters, which have several times the bytes of a row.
+  static constexpr Index kRowsAtOnce = 4;
+
+  template <Index kRows>
+  void fill_rows(Region region, Index first, const Matrix& tile) const {
+    const Matrix x = corner_of(x_, {region.row + first, region.col});
+    const Matrix y = corner_of(tile, {first});
+    const float* weight = weight_.as<float>() + region.col;
+    const float* bias = kShifted ? bias_.as<float>() + region.col : nullptr;
+    Statistics statistics[kRows];
+    std::copy_n(statistics_ + region.row + first, kRows, statistics);
+    for_each_pair(region.cols, all_bfloat16(x, y), [&](auto place) NYBBLE_LAMBDA {
+      const Pair multipliers = load_pair(weight + place.col);
+      const Pair shifts = kShifted ? load_pair(bias + place.col) : pair_of(0);
+#pragma GCC unroll 4
+      for (Index i = 0; i < kRows; ++i) {
+        const Pair values = place.load(Row(x, i));
+        const Pair factor = pair_of(statistics[i].factor);
+        place.store(kShifted ? mul_add((values - pair_of(statistics[i].mean)) * factor, multipliers, shifts)
+                             : values * factor * multipliers,
+                    Row(y, i));
+      }
+    });
+  }
+
   [[nodiscard]] HWY_INLINE float mean_of(Row x) const {
     Total total;
     for_each_pair(x_.cols, all_bfloat16(x), [&](auto place) NYBBLE_LAMBDA { total.add(place.load(x)); });

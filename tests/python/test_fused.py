@@ -124,7 +124,12 @@ def test_fused_copies_have_the_bits_of_the_unfused_pair(scheme):
         Request(None, scheme, plain=True, seed=3),
         Request(scheme, scheme, row_sum="float32", seed=3),
     ]
-    for shape, dtype in (((135, 1100), torch.bfloat16), ((70, 512), torch.float32), ((3, 10), torch.float16)):
+    for shape, dtype in (
+        ((135, 1100), torch.bfloat16),
+        ((70, 512), torch.float32),
+        ((3, 10), torch.float16),
+        ((9, 4200), torch.bfloat16),
+    ):
         for operation, *inputs in operations(*shape, dtype).values():
             plain = operation(*inputs, None).plain
             for request in requests:

@@ -66,9 +66,9 @@ NYBBLE_REAL_FUNCTION float at_most(float x, float bound) {
   return x;
 }
 
-NYBBLE_REAL_FUNCTION float reciprocal(float x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
+NYBBLE_REAL_FUNCTION float quotient(float a, float b) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(b));
+  return a * b;
 }
 
 NYBBLE_REAL_FUNCTION float exponential2(float x) {
@@ -79,7 +79,7 @@ NYBBLE_REAL_FUNCTION float exponential2(float x) {
 NYBBLE_REAL_FUNCTION float mul_add(float a, float b, float c) { return a * b + c; }
 NYBBLE_REAL_FUNCTION float at_least(float x, float bound) { return x < bound ? bound : x; }
 NYBBLE_REAL_FUNCTION float at_most(float x, float bound) { return bound < x ? bound : x; }
-NYBBLE_REAL_FUNCTION float reciprocal(float x) { return 1 / x; }
+NYBBLE_REAL_FUNCTION float quotient(float a, float b) { return a / b; }
 
 NYBBLE_REAL_FUNCTION float exponential2(float x) {
   x = at_most(at_least(x, -127), 128);  // where `power_of_two` gives 0 and Inf

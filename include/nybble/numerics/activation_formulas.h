@@ -1,6 +1,6 @@
 // The maths of every activation, for one value or a vector of them. This file has no include guard: it is read inside
 // a namespace that has defined `Real`, NYBBLE_REAL_FUNCTION, `splat`, `mul_add`, `absolute`, `at_least`, `at_most`,
-// `select`, `reciprocal` and `exponential2`. (A template could not take on each CPU target's instruction set.)
+// `select`, `quotient` and `exponential2`. (A template could not take on each CPU target's instruction set.)
 // Include numerics/activation.h instead.
 
 /// A function's value and its derivative. The compiler drops the work of whichever is not read.
@@ -12,24 +12,19 @@ struct Activated {
 /// e^x, to within 3 + |x| ulps. Results below 2^-126 may be 0.
 NYBBLE_REAL_FUNCTION Real exponential(Real x) { return exponential2(x * splat(numerics::kLog2E)); }
 
-/// 1 / (1 + 2^t), and one minus that, each without cancellation.
-struct Logistic {
-  Real value;
-  Real complement;
-};
-
-NYBBLE_REAL_FUNCTION Logistic logistic(Real t) {
-  const Real odds = exponential2(t);
-  const Real value = reciprocal(odds + splat(1));
-  return {value, at_most(odds, numerics::kFloat32Max) * value};
+/// 1 / (1 + `odds`). The slope is that of the sigmoid, s (1 - s), with no cancellation.
+NYBBLE_REAL_FUNCTION Activated logistic(Real odds) {
+  const Real value = quotient(splat(1), odds + splat(1));
+  return {value, at_most(odds, numerics::kFloat32Max) * value * value};
 }
 
 /// x sigmoid(z), given t = -z log2(e) and x dz/dx. The clamps keep an infinite factor from meeting a zero.
 NYBBLE_REAL_FUNCTION Activated self_gated(Real x, Real t, Real x_dz) {
   constexpr float kMax = numerics::kFloat32Max;
-  const Logistic gate = logistic(t);
-  return {at_least(x, -kMax) * gate.value,
-          mul_add(at_most(at_least(x_dz, -kMax), kMax) * gate.complement, gate.value, gate.value)};
+  const Real odds = exponential2(t);
+  const Activated gate = logistic(odds);
+  return {quotient(at_least(x, -kMax), odds + splat(1)),
+          mul_add(at_most(at_least(x_dz, -kMax), kMax), gate.slope, gate.value)};
 }
 
 /// x sigmoid(alpha x).
@@ -78,8 +73,7 @@ NYBBLE_REAL_FUNCTION Activated activate_with_slope(Real x) {
   } else if constexpr (kActivation == Activation::kGeluTanh) {
     return gelu_tanh(x);
   } else if constexpr (kActivation == Activation::kSigmoid) {
-    const Logistic sigmoid = logistic(x * splat(-numerics::kLog2E));
-    return {sigmoid.value, sigmoid.value * sigmoid.complement};
+    return logistic(exponential2(x * splat(-numerics::kLog2E)));
   } else {
     return swish(x, kActivation == Activation::kSilu ? 1.0F : 1.702F);
   }

@@ -8,186 +8,167 @@ namespace nybble::cpu {
 namespace {
 
 constexpr double kQuantizerCycles = 0.3;  // for each element
-constexpr Index kTileElements = 8192;
+constexpr Index kTileElements = 16384;
 
-/// What one pass does with each tile.
-struct Steps {
-  const Matrix* stored = nullptr;  ///< the whole matrix, or null to keep tiles in scratch
-  bool first = true;               ///< whether the producer has yet to see the rows
-  bool fill = true;                ///< or else `stored` holds the values already
-  const RowSums* sums = nullptr;
-  const TileQuantizer* quantizer = nullptr;
-  bool measuring = false;
-};
-
-/// One pass over the matrix. A task is a run of tiles that must follow one another on one thread: down a band of the
-/// row sums, and along the rows if the producer reads them whole.
-class Pass {
+/// Tiles in runs that one thread must take in order: down a band of the row sums, or along whole rows.
+class Tasks {
  public:
-  Pass(const Context& ctx, const Producer& producer, const Destination& to, const Steps& steps)
-      : producer_(producer),
-        steps_(steps),
-        dtype_(to.dtype),
-        halves_(producer.traits().twin_halves ? 2 : 1),
-        tiling_({.rows = to.rows, .cols = to.cols / halves_}, needs_of(steps), kTileElements / halves_),
-        task_rows_(tiling_.rows),
-        task_cols_(producer.traits().reads_whole_rows && steps.first ? tiling_.whole.cols : tiling_.cols),
-        tile_stride_(tiling_.cols),
-        tile_bytes_(steps.stored != nullptr ? 0 : (tiling_.rows + 1) * tile_stride_ * size_of(dtype_)),
-        threads_(threads_for(
-            ctx, (producer.traits().cycles_per_element + (steps.quantizer != nullptr ? kQuantizerCycles : 0)) *
-                     static_cast<double>(to.rows * to.cols))),
-        scratch_(ctx, threads_,
-                 halves_ * tile_bytes_ +
-                     (steps.quantizer != nullptr ? steps.quantizer->workspace_bytes(tiling_.rows, tiling_.cols) : 0)) {
-    if (steps.sums != nullptr) {
-      task_rows_ = round_up(task_rows_, RowSums::kBandRows);
-    }
+  Tasks(const Tiling& tiling, bool whole_bands, bool whole_rows) : tiles_(tiling), tasks_(tiling) {
+    tasks_.rows = whole_bands ? round_up(tiling.rows, RowSums::kBandRows) : tiling.rows;
+    tasks_.cols = whole_rows ? tiling.whole.cols : tiling.cols;
+    tasks_.across = whole_rows ? 1 : tiling.across;
   }
 
-  void run() const {
-    const Index across = ceil_div(tiling_.whole.cols, task_cols_);
-    const Index count = across * ceil_div(tiling_.whole.rows, task_rows_);
-    const auto task_at = [&](Index index) {
-      const Index row = index / across * task_rows_;
-      const Index col = index % across * task_cols_;
-      return Region{row, col, std::min(task_rows_, tiling_.whole.rows - row),
-                    std::min(task_cols_, tiling_.whole.cols - col)};
-    };
-    parallel_for(threads_, count, [&](Index index, int thread) {
-      run_task(task_at(index), task_at(std::min(index + 1, count - 1)), scratch_.of(thread));
-    });
+  [[nodiscard]] Index count() const { return tasks_.count(); }
+
+  /// Calls `body(tile, next)` for each tile of a task.
+  template <class Body>
+  void for_each_tile(Index index, const Body& body) const {
+    const Region task = tasks_.region(index);
+    Region tile = tile_in(task, task.row, task.col);
+    while (true) {
+      const bool ends_row = tile.col + tile.cols == task.col + task.cols;
+      if (ends_row && tile.row + tile.rows == task.row + task.rows) {
+        break;
+      }
+      const Region next =
+          ends_row ? tile_in(task, tile.row + tile.rows, task.col) : tile_in(task, tile.row, tile.col + tile.cols);
+      body(tile, next);
+      tile = next;
+    }
+    const Region following = tasks_.region(std::min(index + 1, count() - 1));
+    body(tile, tile_in(following, following.row, following.col));
   }
 
  private:
-  static TileNeeds needs_of(const Steps& steps) {
-    return steps.quantizer != nullptr ? steps.quantizer->needs() : TileNeeds{};
-  }
-
   [[nodiscard]] Region tile_in(Region task, Index row, Index col) const {
-    Region region = tiling_.region_at(row, col);
-    region.rows = std::min(region.rows, task.row + task.rows - row);
-    return region;
+    Region tile = tiles_.region_at(row, col);
+    tile.rows = std::min(tile.rows, task.row + task.rows - row);
+    return tile;
   }
 
-  void run_task(Region task, Region next_task, std::byte* scratch) const {
-    const Index bottom = task.row + task.rows;
-    const Index right = task.col + task.cols;
-    for (Region region = tile_in(task, task.row, task.col);;) {
-      const bool more_across = region.col + region.cols < right;
-      const bool more_down = region.row + region.rows < bottom;
-      const Region next = more_across ? tile_in(task, region.row, region.col + region.cols)
-                          : more_down ? tile_in(task, region.row + region.rows, task.col)
-                                      : tile_in(next_task, next_task.row, next_task.col);
-      run_tile(region, next, scratch);
-      if (!more_across && !more_down) {
-        return;
-      }
-      region = next;
+  Tiling tiles_;
+  Tiling tasks_;
+};
+
+/// The one or two passes that fill a destination. The second casts, if the first could only measure.
+class Production {
+ public:
+  /// With no producer, the values are in memory already.
+  Production(const Context& ctx, const Producer* producer, const Destination& destination)
+      : ctx_(ctx),
+        producer_(producer),
+        traits_(producer != nullptr ? producer->traits() : Producer::Traits{}),
+        to_(destination),
+        halves_(traits_.twin_halves ? 2 : 1) {
+    if (const CopiesToFill copies = to_.copies(); !copies.empty()) {
+      quantizer_.emplace(ctx, copies, to_.options, traits_.twin_halves ? TileWidth::kWide : TileWidth::kWholeRows);
+      needs_ = quantizer_->needs();
     }
+    if (to_.outputs.row_sum) {
+      sums_.emplace(ctx, to_.rows, to_.cols);
+    }
+    if (traits_.least_rows * to_.cols > kTileElements) {
+      needs_.rows = std::max(needs_.rows, traits_.least_rows);
+    }
+  }
+
+  [[nodiscard]] bool needs_measuring() const { return quantizer_ && quantizer_->needs_measuring(); }
+  /// Whether a right half would start inside a block.
+  [[nodiscard]] bool splits_blocks() const {
+    return traits_.twin_halves && (quantizer_ || sums_) && to_.cols / 2 % needs_.cols != 0;
+  }
+
+  /// Tiles go to `stored`, or else to scratch.
+  void run(const std::optional<Matrix>& stored) const {
+    pass(stored, true);
+    if (sums_ && to_.outputs.row_sum) {
+      sums_->finish(*to_.outputs.row_sum);
+    }
+    if (quantizer_ && quantizer_->needs_measuring()) {
+      quantizer_->finish_measuring();
+      stored ? quantizer_->cast_all(*stored) : pass(stored, false);
+    }
+  }
+
+ private:
+  void pass(const std::optional<Matrix>& stored, bool first) const {
+    const Tiling tiling({.rows = to_.rows, .cols = to_.cols / halves_}, needs_, kTileElements / halves_);
+    const Tasks tasks(tiling, first && sums_, traits_.reads_whole_rows);
+    // The spare row lets the quantizer read on past a ragged edge.
+    const Index tile_bytes = stored ? 0 : (tiling.rows + 1) * tiling.cols * size_of(to_.dtype);
+    const Index workspace_bytes = quantizer_ ? quantizer_->workspace_bytes(tiling.rows, tiling.cols) : 0;
+    const double cycles = traits_.cycles_per_element + (quantizer_ ? kQuantizerCycles : 0);
+    const int threads = threads_for(ctx_, cycles * static_cast<double>(to_.rows * to_.cols));
+    const Scratch scratch(ctx_, threads, halves_ * tile_bytes + workspace_bytes);
+
+    parallel_for(threads, tasks.count(), [&](Index task, int thread) {
+      tasks.for_each_tile(task, [&](Region region, Region next) {
+        const auto place = [&](Index half) {
+          return stored ? corner_of(*stored, in_half(region, half))
+                        : Matrix{scratch.of(thread) + half * tile_bytes, to_.dtype, region.rows + 1, region.cols,
+                                 tiling.cols};
+        };
+        if (producer_ != nullptr) {
+          if (first && region.col == 0) {
+            producer_->start_rows(region.row, region.rows);
+          }
+          producer_->fill(region, {place(0), place(halves_ - 1)}, next);
+        }
+        const Lookahead ahead =
+            stored && producer_ == nullptr ? lookahead_at(*stored, next) : producer_->lookahead(region);
+        for (Index half = 0; half < halves_; ++half) {
+          hand_on({place(half), in_half(region, half), in_half(next, half), ahead}, first,
+                  scratch.of(thread) + halves_ * tile_bytes);
+        }
+      });
+    });
   }
 
   [[nodiscard]] Region in_half(Region region, Index half) const {
-    region.col += half * tiling_.whole.cols;
+    region.col += half * (to_.cols / 2);
     return region;
   }
 
-  [[nodiscard]] Matrix place_of(Region region, Index half, std::byte* scratch) const {
-    if (steps_.stored != nullptr) {
-      return corner_of(*steps_.stored, in_half(region, half));
+  void hand_on(const SourceTile& tile, bool first, std::byte* workspace) const {
+    if (first && sums_) {
+      sums_->add(tile.values, tile.region);
     }
-    // The spare row lets the quantizer read on past a ragged edge.
-    return {scratch + half * tile_bytes_, dtype_, region.rows + 1, region.cols, tile_stride_};
-  }
-
-  void run_tile(Region region, Region next, std::byte* scratch) const {
-    const Producer::Tiles tiles{place_of(region, 0, scratch), place_of(region, halves_ - 1, scratch)};
-    if (steps_.first && region.col == 0) {
-      producer_.start_rows(region.row, region.rows);
-    }
-    if (steps_.fill) {
-      producer_.fill(region, tiles, next);
-    }
-    for (Index half = 0; half < halves_; ++half) {
-      const SourceTile tile{half == 0 ? tiles.left : tiles.right, in_half(region, half), in_half(next, half),
-                            steps_.fill ? Lookahead{} : lookahead_at(*steps_.stored, in_half(next, half))};
-      if (steps_.sums != nullptr) {
-        steps_.sums->add(tile.values, tile.region);
-      }
-      if (steps_.quantizer != nullptr && steps_.measuring) {
-        steps_.quantizer->measure(tile, scratch + halves_ * tile_bytes_);
-      } else if (steps_.quantizer != nullptr) {
-        steps_.quantizer->cast(tile, scratch + halves_ * tile_bytes_);
-      }
+    if (quantizer_) {
+      first&& needs_measuring() ? quantizer_ -> measure(tile, workspace) : quantizer_->cast(tile, workspace);
     }
   }
 
-  const Producer& producer_;
-  Steps steps_;
-  DType dtype_;
+  const Context& ctx_;
+  const Producer* producer_;
+  Producer::Traits traits_;
+  const Destination& to_;
   Index halves_;
-  Tiling tiling_;
-  Index task_rows_;
-  Index task_cols_;
-  Index tile_stride_;
-  Index tile_bytes_;
-  int threads_;
-  Scratch scratch_;
-};
-
-/// The producer of values that are in memory already.
-class Stored final : public Producer {
- public:
-  explicit Stored(const Matrix& values) : Producer({.source = values, .copies_source = true}) {}
-  void fill(Region /*region*/, const Tiles& /*out*/, Region /*next*/) const override {}
+  TileNeeds needs_;
+  std::optional<TileQuantizer> quantizer_;
+  std::optional<RowSums> sums_;
 };
 
 }  // namespace
 
 void produce(const Context& ctx, const Producer& producer, const Destination& destination) {
-  const Producer::Traits& traits = producer.traits();
-  const Outputs& outputs = destination.outputs;
-  std::optional<TileQuantizer> quantizer;
-  if (const CopiesToFill copies = destination.copies(); !copies.empty()) {
-    quantizer.emplace(ctx, copies, destination.options, traits.twin_halves ? TileWidth::kWide : TileWidth::kWholeRows);
+  const Production production(ctx, &producer, destination);
+  std::optional<Tensor> plain = destination.outputs.plain;
+  if (!plain && (production.splits_blocks() || (production.needs_measuring() && !producer.traits().cheap))) {
+    plain = ctx.empty({destination.rows, destination.cols}, destination.dtype);
   }
-  std::optional<RowSums> sums;
-  if (outputs.row_sum) {
-    sums.emplace(ctx, destination.rows, destination.cols);
-  }
-  Steps steps{.sums = sums ? &*sums : nullptr,
-              .quantizer = quantizer ? &*quantizer : nullptr,
-              .measuring = quantizer && quantizer->needs_measuring()};
-
-  // A right half that starts inside a block cannot go on tile by tile.
-  const bool misaligned = traits.twin_halves && (quantizer || sums) &&
-                          destination.cols / 2 % (quantizer ? quantizer->needs().cols : kTileAlignment) != 0;
-  steps.fill = !traits.copies_source || outputs.plain || traits.source.dtype != destination.dtype;
-  std::optional<Tensor> storage = outputs.plain;
-  if (steps.fill && !storage && (misaligned || (steps.measuring && !traits.cheap))) {
-    storage = ctx.empty({destination.rows, destination.cols}, destination.dtype);
-  }
-  const Matrix stored = storage ? matrix_of(*storage) : traits.source;
-  steps.stored = storage || !steps.fill ? &stored : nullptr;
-
-  if (misaligned) {
-    Pass(ctx, producer, destination, {.stored = &stored}).run();
-    steps.fill = false;
-    Pass(ctx, Stored(stored), destination, steps).run();
+  if (!plain) {
+    production.run(std::nullopt);
+  } else if (production.splits_blocks()) {
+    Production(ctx, &producer, {{}, destination.dtype, destination.rows, destination.cols}).run(matrix_of(*plain));
+    consume(ctx, matrix_of(*plain), destination);
   } else {
-    Pass(ctx, producer, destination, steps).run();
+    production.run(matrix_of(*plain));
   }
-  if (sums && outputs.row_sum) {
-    sums->finish(*outputs.row_sum);
-  }
-  if (quantizer && steps.measuring) {
-    quantizer->finish_measuring();
-    if (steps.stored != nullptr) {
-      quantizer->cast_all(stored);
-    } else {
-      Pass(ctx, producer, destination, {.first = false, .quantizer = &*quantizer}).run();
-    }
-  }
+}
+
+void consume(const Context& ctx, const Matrix& values, const Destination& destination) {
+  Production(ctx, nullptr, destination).run(values);
 }
 
 }  // namespace nybble::cpu

@@ -10,16 +10,14 @@ namespace nybble::cpu {
 class Producer {
  public:
   struct Traits {
-    Matrix source;  ///< what it mostly reads, with the same rows
     double cycles_per_element = 0;
+    Index least_rows = 1;  ///< a power of two; it is slower on a tile with fewer
     /// Whether it computes column `c` together with `c + cols / 2`. Regions then lie in the left half.
     bool twin_halves = false;
     /// Whether `start_rows` must come first.
     bool reads_whole_rows = false;
     /// Whether computing a tile again costs less than writing it to memory and reading it back.
     bool cheap = false;
-    /// Whether the values are `source` itself.
-    bool copies_source = false;
   };
 
   /// Where a tile goes, from element (0, 0) on.
@@ -37,6 +35,8 @@ class Producer {
   virtual void start_rows(Index /*first*/, Index /*count*/) const {}
   /// `next` is the tile that this thread will probably take next.
   virtual void fill(Region region, const Tiles& out, Region next) const = 0;
+  /// What the quantizer should prefetch while it works on `region`.
+  [[nodiscard]] virtual Lookahead lookahead(Region /*region*/) const { return {}; }
 
   [[nodiscard]] const Traits& traits() const { return traits_; }
 
@@ -46,5 +46,8 @@ class Producer {
 
 /// Fills every output of `destination`, which is not empty.
 void produce(const Context& ctx, const Producer& producer, const Destination& destination);
+
+/// Fills its quantized copies and its row sum from values in memory, each tile of which it reads once for all of them.
+void consume(const Context& ctx, const Matrix& values, const Destination& destination);
 
 }  // namespace nybble::cpu

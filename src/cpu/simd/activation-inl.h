@@ -17,7 +17,7 @@ using Real = F32s;
 HWY_INLINE F32s splat(float x) { return hn::Set(kF32, x); }
 HWY_INLINE F32s mul_add(F32s a, F32s b, F32s c) { return hn::MulAdd(a, b, c); }
 HWY_INLINE F32s absolute(F32s x) { return hn::Abs(x); }
-HWY_INLINE F32s reciprocal(F32s x) { return hn::Div(splat(1), x); }
+HWY_INLINE F32s quotient(F32s a, F32s b) { return hn::Div(a, b); }
 HWY_INLINE F32s select(hn::Mask<hn::ScalableTag<float>> mask, F32s yes, F32s no) {
   return hn::IfThenElse(mask, yes, no);
 }

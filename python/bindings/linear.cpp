@@ -8,6 +8,7 @@
 #include <deque>
 
 #include "bindings.h"
+#include "nybble/matmul.h"
 
 namespace nybble::python {
 namespace {
@@ -38,19 +39,25 @@ QuantizedTensor unpack(nb::handle object, const Scheme& scheme, const Shape& sha
                                       gemm_layout({.device = buffer.device}));
 }
 
-/// Keeps the arrays of one call alive.
+/// Reads the arrays of one call, and keeps alive any copy that this takes. The caller's arguments keep the others.
 class Arrays {
  public:
   explicit Arrays(const char* op) : op_(op) {}
 
-  TensorView operator()(const char* name, nb::handle object) { return kept_.emplace_back(op_, name, object).view(); }
+  TensorView operator()(const char* name, nb::handle object) {
+    const Array array(op_, name, object);
+    if (!array.object().is(object)) {
+      copies_.push_back(nb::borrow(array.object()));
+    }
+    return array.view();
+  }
   std::optional<TensorView> optional(const char* name, nb::handle object) {
     return object.is_none() ? std::nullopt : std::optional((*this)(name, object));
   }
 
  private:
   const char* op_;
-  std::vector<Array> kept_;
+  std::vector<nb::object> copies_;
 };
 
 using Handles = std::vector<nb::handle>;
@@ -210,6 +217,18 @@ void compute_weight_gradients(
   });
 }
 
+/// Each entry has the plain `a`, `w`, `out` and `bias` of a Product.
+void multiply_each(const std::vector<std::tuple<nb::handle, nb::handle, nb::handle, nb::handle>>& entries) {
+  Arrays arrays("linear");
+  std::vector<Product> products;
+  products.reserve(entries.size());
+  for (const auto& [a, w, out, bias] : entries) {
+    products.push_back({arrays("input", a), arrays("weight", w), arrays("out", out), arrays.optional("bias", bias)});
+  }
+  const Array lead("linear", "input", std::get<0>(entries.at(0)));
+  Call(lead).run([&](const Context& ctx) { linear_each(ctx, products); });
+}
+
 nb::tuple quantize_weight_buffers(const Recipe& recipe, nb::handle weight_object, nb::handle seed,
                                   nb::handle multipliers, nb::handle history) {
   const Array weight("linear", "weight", weight_object);
@@ -240,6 +259,7 @@ void bind(nb::module_& module) {
   module.def("linear_backward", backward, "recipe"_a, "grad_output"_a, "tokens"_a.none(), "saved_inputs"_a,
              "saved_weights"_a, "layout"_a, "defers"_a, "norm"_a.none(), "activation"_a.none(), "seed"_a,
              "multipliers"_a.none(), "history"_a.none());
+  module.def("linear_each", multiply_each);
   module.def("weight_gradients", compute_weight_gradients, "recipe"_a.none(), "entries"_a);
   module.def("quantize_weight", quantize_weight_buffers, "recipe"_a, "weight"_a, "seed"_a, "multipliers"_a.none(),
              "history"_a.none());

@@ -8,22 +8,23 @@
 
 namespace nybble::cpu {
 
-// A task that stays on one thread keeps its data in that core's cache from pass to pass, and waits at no barrier.
-void run_tasks(const Context& ctx, std::span<const std::int64_t> elements, const Task& task) {
-  constexpr double kCyclesPerElement = 0.3;
-  const Index total = std::reduce(elements.begin(), elements.end());
+// One piece at a time, so that what one operation writes is still in cache for the next. Threads share a large piece,
+// and take small ones whole, the largest first.
+void run_tasks(const Context& ctx, std::span<const double> multiply_adds, const Task& task) {
+  constexpr double kMultiplyAddsPerCycle = 64;
+  const double total = std::reduce(multiply_adds.begin(), multiply_adds.end());
   // A caller's allocator need not be safe for threads.
-  const int threads = ctx.allocator == nullptr ? threads_for(ctx, kCyclesPerElement * static_cast<double>(total)) : 1;
+  const int threads = ctx.allocator == nullptr ? threads_for(ctx, total / kMultiplyAddsPerCycle) : 1;
 
   std::vector<std::size_t> small;
-  for (std::size_t i = 0; i < elements.size(); ++i) {
-    if (threads > 1 && elements[i] * 4 * threads <= total) {
+  for (std::size_t i = 0; i < multiply_adds.size(); ++i) {
+    if (threads > 1 && multiply_adds[i] * 4 * threads <= total) {
       small.push_back(i);
     } else {
-      task(ctx, i);
+      task(ctx, i, i + 1);
     }
   }
-  std::ranges::sort(small, std::greater(), [&](std::size_t i) { return elements[i]; });
+  std::ranges::sort(small, std::greater(), [&](std::size_t i) { return multiply_adds[i]; });
 
   Context alone = ctx;
   alone.threads = 1;
@@ -31,7 +32,7 @@ void run_tasks(const Context& ctx, std::span<const std::int64_t> elements, const
   std::exception_ptr failure;
   parallel_for(threads, std::ssize(small), [&](Index i, int /*thread*/) {
     try {
-      task(alone, small[i]);
+      task(alone, small[i], small[i] + 1);
     } catch (...) {
       const std::scoped_lock lock(mutex);
       failure = std::current_exception();
@@ -39,6 +40,16 @@ void run_tasks(const Context& ctx, std::span<const std::int64_t> elements, const
   });
   if (failure) {
     std::rethrow_exception(failure);
+  }
+}
+
+// Reading in order streams at the memory's full speed, whereas packing a matrix waits for each short row.
+void warm(const Context& ctx, const TensorView& x) {
+  constexpr Index kFitsCache = 8 << 20;
+  if (ctx.threads == 1 && x.nbytes() <= kFitsCache) {
+    for (Index byte = 0, end = x.nbytes(); byte < end; byte += 64) {
+      __builtin_prefetch(x.as<std::byte>() + byte, 0, 2);
+    }
   }
 }
 

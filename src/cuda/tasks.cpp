@@ -2,10 +2,10 @@
 
 namespace nybble::cuda {
 
-void run_tasks(const Context& ctx, std::span<const std::int64_t> elements, const Task& task) {
-  for (std::size_t i = 0; i < elements.size(); ++i) {
-    task(ctx, i);
-  }
+void run_tasks(const Context& ctx, std::span<const double> multiply_adds, const Task& task) {
+  task(ctx, 0, multiply_adds.size());
 }
+
+void warm(const Context& /*ctx*/, const TensorView& /*x*/) {}
 
 }  // namespace nybble::cuda

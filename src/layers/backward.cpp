@@ -1,5 +1,4 @@
 // The backward pass of every linear layer: produce and quantize the output's gradient, then two products.
-#include "core/tasks.h"
 #include "layers/passes.h"
 #include "nybble/matmul.h"
 #include "ops/common.h"
@@ -29,28 +28,6 @@ void check_saved(const TensorView& grad_output, std::span<const std::int64_t> to
   }
 }
 
-// Each expert's quantized copies of the gradient of the layer's own output, and its bias gradient.
-std::vector<Outputs> output_gradients(const Context& ctx, const Recipe& recipe, const TensorView& grad_output,
-                                      const ExpertRows& rows, std::span<const SavedOperands> saved,
-                                      const BackwardOptions& options, const PassState& state) {
-  const Tensor flat = flatten_rows(ctx, grad_output);
-  const Tensor output = options.activation ? flatten_rows(ctx, options.activation->output) : Tensor{};
-  std::vector<Outputs> dy(saved.size());
-  std::vector<std::int64_t> elements(saved.size());
-  for (std::size_t e = 0; e < saved.size(); ++e) {
-    elements[e] = rows.of(flat, e).count();
-  }
-  backend::run_tasks(ctx, elements, [&](const Context& own, std::size_t e) {
-    OutputRequest request =
-        request_for(recipe, kGradient, e, state, saved[e].weight.has_value(), saved[e].input.has_value());
-    request.row_sum = options.bias_dtype;
-    dy[e] = options.activation ? activation_backward(own, rows.of(flat, e), rows.of(output, e),
-                                                     options.activation->nonlinearity, request)
-                               : make_outputs(own, rows.of(flat, e), request);
-  });
-  return dy;
-}
-
 Product product_of(const WeightGradient& gradient) {
   const auto& [dy, x, out, accumulate] = gradient;
   if (out.shape.rank() == 2 && out.strides[0] < out.strides[1]) {
@@ -59,44 +36,84 @@ Product product_of(const WeightGradient& gradient) {
   return {dy.transposed(), x.transposed(), out, std::nullopt, accumulate};
 }
 
-// NOLINTBEGIN(bugprone-unchecked-optional-access): all experts save the same operands, and get the copies to match.
-Tensor input_gradient(const Context& ctx, const Recipe& recipe, std::span<const Outputs> dy, const ExpertRows& rows,
-                      std::span<const SavedOperands> saved, DType dtype) {
-  Tensor dx = ctx.empty({rows.total(), saved[0].weight->shape[1]}, dtype);
-  std::vector<Product> products;
-  products.reserve(saved.size());
-  for (std::size_t e = 0; e < saved.size(); ++e) {
-    products.push_back({*dy[e].rowwise, Operand(*saved[e].weight).transposed(), rows.of(dx, e)});
-  }
-  linear_each(ctx, products, recipe.narrow_cores);
-  return dx;
-}
-
-std::vector<Tensor> new_weight_gradients(const Context& ctx, const Recipe& recipe, std::span<const Outputs> dy,
-                                         std::span<const SavedOperands> saved, DType dtype,
-                                         const BackwardOptions& options) {
-  std::int64_t rows = dy[0].columnwise->shape[1];
-  std::int64_t cols = saved[0].input->shape[1];
+std::vector<Tensor> empty_weight_gradients(const Context& ctx, std::int64_t experts, std::int64_t rows,
+                                           std::int64_t cols, DType dtype, const BackwardOptions& options) {
   if (options.column_major_weight_grad) {
     std::swap(rows, cols);
   }
   const bool is_stacked = options.weight_gradients == WeightGradients::kStacked;
-  std::vector<Tensor> dw(is_stacked ? 1 : saved.size());
-  for (Tensor& gradient : dw) {
-    gradient = ctx.empty(is_stacked ? Shape{std::ssize(saved), rows, cols} : Shape{rows, cols}, dtype);
+  std::vector<Tensor> gradients(is_stacked ? 1 : experts);
+  for (Tensor& gradient : gradients) {
+    gradient = ctx.empty(is_stacked ? Shape{experts, rows, cols} : Shape{rows, cols}, dtype);
     if (options.column_major_weight_grad) {
       gradient = {gradient.transposed(), gradient.owner};
     }
   }
-  std::vector<Product> products;
-  products.reserve(saved.size());
-  for (std::size_t e = 0; e < saved.size(); ++e) {
-    const TensorView out = is_stacked ? dw[0][static_cast<std::int64_t>(e)] : dw[e];
-    products.push_back(product_of({*dy[e].columnwise, *saved[e].input, out}));
-  }
-  linear_each(ctx, products, recipe.narrow_cores);
-  return dw;
+  return gradients;
 }
+
+/// One backward pass, as far as the input of the products.
+// NOLINTBEGIN(bugprone-unchecked-optional-access): all experts save the same operands, and get the copies to match.
+struct BackwardPass {
+  const Recipe& recipe;
+  std::span<const SavedOperands> saved;
+  const BackwardOptions& options;
+  const PassState& state;
+  const TensorView& grad_output;  ///< as a matrix, like the next
+  const TensorView& output;       ///< if an activation follows
+  GroupedGradients& gradients;    ///< with room for every result
+
+  void operator()(const Context& ctx, Batch& batch) const {
+    auto dy = batch.vector<Outputs>();
+    for (std::size_t i = 0; i < batch.size(); ++i) {
+      dy.push_back(output_gradient(ctx, batch, i));
+    }
+    auto products = batch.vector<Product>();
+    if (gradients.input) {
+      for (std::size_t i = 0; i < batch.size(); ++i) {
+        const QuantizedTensor& weight = *saved[batch.expert(i)].weight;
+        if (dy[i].rowwise->shape[0] != 0) {
+          backend::warm(ctx, weight.data);
+        }
+        products.push_back({*dy[i].rowwise, Operand(weight).transposed(), batch.rows(*gradients.input, i)});
+      }
+      linear_each(ctx, products, recipe.narrow_cores);
+      products.clear();
+    }
+    if (!gradients.weights.empty()) {
+      for (std::size_t i = 0; i < batch.size(); ++i) {
+        const std::size_t e = batch.expert(i);
+        products.push_back(product_of({*dy[i].columnwise, *saved[e].input, weight_gradient(e)}));
+      }
+      linear_each(ctx, products, recipe.narrow_cores);
+    }
+    for (std::size_t i = 0; i < batch.size(); ++i) {
+      if (!gradients.deferred.empty()) {
+        gradients.deferred[batch.expert(i)] = std::move(*dy[i].columnwise);
+      }
+      if (dy[i].row_sum) {
+        gradients.biases[batch.expert(i)] = std::move(*dy[i].row_sum);
+      }
+    }
+  }
+
+  /// The quantized copies of the gradient of one expert's own output, and its sum over rows.
+  [[nodiscard]] Outputs output_gradient(const Context& ctx, const Batch& batch, std::size_t index) const {
+    OutputRequest request = request_for(recipe, kGradient, batch.expert(index), state, saved[0].weight.has_value(),
+                                        saved[0].input.has_value());
+    request.row_sum = options.bias_dtype;
+    const TensorView grad = batch.rows(grad_output, index);
+    return options.activation
+               ? activation_backward(ctx, grad, batch.rows(output, index), options.activation->nonlinearity, request)
+               : make_outputs(ctx, grad, request);
+  }
+
+  [[nodiscard]] TensorView weight_gradient(std::size_t expert) const {
+    return options.weight_gradients == WeightGradients::kStacked
+               ? gradients.weights[0][static_cast<std::int64_t>(expert)]
+               : gradients.weights[expert];
+  }
+};
 // NOLINTEND(bugprone-unchecked-optional-access)
 
 template <class T>
@@ -110,27 +127,32 @@ GroupedGradients grouped_linear_backward(const Context& ctx, const Recipe& recip
                                          std::span<const std::int64_t> tokens, std::span<const SavedOperands> saved,
                                          const BackwardOptions& options, const PassState& state) {
   check_values("linear_backward", "grad_output", grad_output, ctx);
-  const ExpertRows rows("grad_output", grad_output, tokens);
+  check_tokens("grad_output", grad_output, tokens);
   check_saved(grad_output, tokens, saved, options);
-  std::vector<Outputs> dy = output_gradients(ctx, recipe, grad_output, rows, saved, options, state);
+  if (options.activation) {
+    check_values("linear_backward", "output", options.activation->output, ctx);
+  }
+  const Tensor flat = flatten_rows(ctx, grad_output);
+  const Tensor output = options.activation ? flatten_rows(ctx, options.activation->output) : Tensor{};
+  const auto& [saved_input, saved_weight] = saved[0];
+  const std::int64_t rows = (options.activation ? output : flat).shape[1];
+  const std::int64_t cols = saved_input ? saved_input->shape[1] : (saved_weight ? saved_weight->shape[1] : 0);
 
   GroupedGradients gradients;
-  if (saved[0].weight) {
-    const DType dtype = options.input_dtype.value_or(grad_output.dtype);
-    gradients.input = unflatten(input_gradient(ctx, recipe, dy, rows, saved, dtype), grad_output.shape);
+  if (saved_weight) {
+    gradients.input = ctx.empty({flat.shape[0], cols}, options.input_dtype.value_or(flat.dtype));
   }
-  const bool defers = options.weight_gradients == WeightGradients::kDeferred;
-  if (saved[0].input && !defers) {
-    const DType dtype = options.weight_dtype.value_or(grad_output.dtype);
-    gradients.weights = new_weight_gradients(ctx, recipe, dy, saved, dtype, options);
+  if (saved_input && options.weight_gradients == WeightGradients::kDeferred) {
+    gradients.deferred.resize(saved.size());
+  } else if (saved_input) {
+    const DType dtype = options.weight_dtype.value_or(flat.dtype);
+    gradients.weights = empty_weight_gradients(ctx, std::ssize(saved), rows, cols, dtype, options);
   }
-  for (Outputs& expert : dy) {
-    if (expert.columnwise && defers) {
-      gradients.deferred.push_back(std::move(*expert.columnwise));
-    }
-    if (expert.row_sum) {
-      gradients.biases.push_back(std::move(*expert.row_sum));
-    }
+  gradients.biases.resize(options.bias_dtype ? saved.size() : 0);
+  for_each_batch(ctx, tokens, rows * cols, BackwardPass{recipe, saved, options, state, flat, output, gradients});
+
+  if (gradients.input) {
+    gradients.input = unflatten(std::move(*gradients.input), grad_output.shape);
   }
   if (gradients.input && options.norm) {
     const auto& [norm, input, statistics, norm_options] = *options.norm;

@@ -1,5 +1,4 @@
 // The forward pass of every linear layer: produce and quantize the input, quantize the weights, multiply.
-#include "core/tasks.h"
 #include "layers/passes.h"
 #include "nybble/matmul.h"
 #include "ops/common.h"
@@ -46,14 +45,15 @@ void check_options(const TensorView& input, std::span<const TensorView> weights,
   check_floating("linear", "out_dtype", options.out_dtype.value_or(input.dtype));
 }
 
-Outputs produce(const Context& ctx, const TensorView& x, const ForwardOptions& options, OutputRequest request,
+Outputs produce(const Context& ctx, const TensorView& x, const ForwardOptions& options, const OutputRequest& request,
                 std::optional<Tensor>& statistics) {
   if (const auto* nonlinearity = std::get_if<Nonlinearity>(&options.producer)) {
     return activation_forward(ctx, x, *nonlinearity, request);
   }
   if (const auto* norm = std::get_if<Norm>(&options.producer)) {
-    request.dtype = options.out_dtype;
-    NormResult result = norm_forward(ctx, x, *norm, request);
+    OutputRequest rounded = request;
+    rounded.dtype = options.out_dtype;
+    NormResult result = norm_forward(ctx, x, *norm, rounded);
     statistics = std::move(result.statistics);
     return std::move(result.outputs);
   }
@@ -74,6 +74,9 @@ Outputs weight_copies(const Context& ctx, const Recipe& recipe, const TensorView
                       bool is_idle, const ForwardOptions& options, const PassState& state) {
   if (options.quantized_weight != nullptr) {
     const QuantizedPair& pair = options.quantized_weight[expert];
+    if (!is_idle) {
+      backend::warm(ctx, pair.rowwise.data);
+    }
     return {.rowwise = pair.rowwise,
             .columnwise = options.needs_input_grad ? std::optional(pair.columnwise) : std::nullopt};
   }
@@ -96,40 +99,31 @@ GroupedForwardResult grouped_linear_forward(const Context& ctx, const Recipe& re
                                             std::span<const std::int64_t> tokens, std::span<const TensorView> weights,
                                             const ForwardOptions& options, const PassState& state) {
   check_values("linear", "input", input, ctx);
-  const ExpertRows rows("input", input, tokens);
+  check_tokens("input", input, tokens);
   check_weights(ctx, weights, tokens.size());
   check_options(input, weights, options);
   const Tensor flat = flatten_rows(ctx, input);
-  const std::size_t experts = tokens.size();
+  const bool has_biases = options.bias && options.bias->shape.rank() == 2;
 
-  GroupedForwardResult result;
-  std::vector<Outputs> copies(2 * experts);  // the inputs, then the weights
-  std::vector<std::int64_t> elements(2 * experts);
-  for (std::size_t e = 0; e < experts; ++e) {
-    elements[e] = tokens[e] * flat.shape[1];
-    elements[experts + e] = options.quantized_weight == nullptr && tokens[e] != 0 ? weights[e].count() : 0;
-  }
-  backend::run_tasks(ctx, elements, [&](const Context& own, std::size_t i) {
-    const std::size_t e = i % experts;
-    copies[i] = i < experts
-                    ? produce(own, rows.of(flat, e), options,
-                              request_for(recipe, kInput, e, state, true, options.needs_weight_grad), result.statistics)
-                    : weight_copies(own, recipe, weights[e], e, tokens[e] == 0, options, state);
+  GroupedForwardResult result{ctx.empty({flat.shape[0], weights[0].shape[0]}, options.out_dtype.value_or(input.dtype)),
+                              std::vector<SavedOperands>(tokens.size())};
+  for_each_batch(ctx, tokens, weights[0].count(), [&](const Context& own, Batch& batch) {
+    auto inputs = batch.vector<Outputs>();
+    auto matrices = batch.vector<Outputs>();
+    auto products = batch.vector<Product>();
+    for (std::size_t i = 0; i < batch.size(); ++i) {
+      const std::size_t e = batch.expert(i);
+      const OutputRequest request = request_for(recipe, kInput, e, state, true, options.needs_weight_grad);
+      Outputs& x = inputs.emplace_back(produce(own, batch.rows(flat, i), options, request, result.statistics));
+      Outputs& w = matrices.emplace_back(weight_copies(own, recipe, weights[e], e, tokens[e] == 0, options, state));
+      products.push_back({*x.rowwise, *w.rowwise, batch.rows(result.output, i),
+                          has_biases ? (*options.bias)[static_cast<std::int64_t>(e)] : options.bias});
+      result.saved[e].input = std::move(x.columnwise);
+      result.saved[e].weight = std::move(w.columnwise);
+    }
+    linear_each(own, products, recipe.narrow_cores);
   });
-
-  Tensor output = ctx.empty({flat.shape[0], weights[0].shape[0]}, options.out_dtype.value_or(input.dtype));
-  std::vector<Product> products;
-  products.reserve(experts);
-  result.saved.reserve(experts);
-  for (std::size_t e = 0; e < experts; ++e) {
-    const bool is_stacked = options.bias && options.bias->shape.rank() == 2;
-    products.push_back({*copies[e].rowwise, *copies[experts + e].rowwise, rows.of(output, e),
-                        is_stacked ? (*options.bias)[static_cast<std::int64_t>(e)] : options.bias});
-    result.saved.push_back({std::move(copies[e].columnwise), std::move(copies[experts + e].columnwise)});
-  }
-  linear_each(ctx, products, recipe.narrow_cores);
-
-  result.output = unflatten(std::move(output), input.shape);
+  result.output = unflatten(std::move(result.output), input.shape);
   return result;
 }
 // NOLINTEND(bugprone-unchecked-optional-access)

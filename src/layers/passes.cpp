@@ -1,5 +1,7 @@
 #include "layers/passes.h"
 
+#include <numeric>
+
 namespace nybble {
 namespace layers {
 namespace {
@@ -52,27 +54,29 @@ OutputRequest request_for(const Recipe& recipe, Role role, std::size_t expert, c
           .quantize = quantize_options(recipe, role, expert, state)};
 }
 
-ExpertRows::ExpertRows(const char* name, const TensorView& x, std::span<const std::int64_t> tokens)
-    : starts_(tokens.size() + 1) {
+void check_tokens(const char* name, const TensorView& x, std::span<const std::int64_t> tokens) {
   if (x.shape.rank() < 1 || tokens.empty()) {
     throw ShapeError("linear: ", name, " has shape ", x.shape, " for ", tokens.size(),
                      " experts, expected at least 1 dimension and 1 expert");
   }
-  for (std::size_t i = 0; i < tokens.size(); ++i) {
-    if (tokens[i] < 0 || __builtin_add_overflow(starts_[i], tokens[i], &starts_[i + 1])) {
-      throw ValueError("linear: expert ", i, " has ", tokens[i], " tokens, expected 0 to ", x.shape.count(1));
+  std::int64_t total = 0;
+  for (std::size_t e = 0; e < tokens.size(); ++e) {
+    if (tokens[e] < 0 || __builtin_add_overflow(total, tokens[e], &total)) {
+      throw ValueError("linear: expert ", e, " has ", tokens[e], " tokens, expected 0 to ", x.shape.count(1));
     }
   }
-  if (starts_.back() != x.shape.count(1)) {
-    throw ShapeError("linear: ", name, " has shape ", x.shape, ", expected the experts' ", starts_.back(), " tokens");
+  if (total != x.shape.count(1)) {
+    throw ShapeError("linear: ", name, " has shape ", x.shape, ", expected the experts' ", total, " tokens");
   }
 }
 
-TensorView ExpertRows::of(const TensorView& matrix, std::size_t expert) const {
+TensorView Batch::rows(const TensorView& matrix, std::size_t index) const {
+  const std::span before = tokens_.first(expert(index));
   TensorView rows = matrix;
-  rows.shape[0] = starts_[expert + 1] - starts_[expert];
+  rows.shape[0] = tokens_[expert(index)];
   if (rows.count() != 0) {
-    rows.data = matrix.as<std::byte>() + starts_[expert] * matrix.strides[0] * size_of(matrix.dtype);
+    rows.data =
+        matrix.as<std::byte>() + std::reduce(before.begin(), before.end()) * matrix.strides[0] * size_of(matrix.dtype);
   }
   return rows;
 }

@@ -39,7 +39,11 @@ def assert_has_each_experts_bits(grouped, chosen, m_splits):
             (ranges * torch.randn(len(ranges), size)).to(dtype) for size in (grouped.in_features, grouped.out_features)
         )
         counts = torch.tensor(m_splits) if step else m_splits
-        assert_all_same(run_under(chosen, grouped, x, grad, counts), run_under(chosen, separate, x, grad, m_splits))
+        results = run_under(chosen, grouped, x, grad, counts), run_under(chosen, separate, x, grad, m_splits)
+        if chosen is None and dtype != torch.float32:  # nybble's product, against PyTorch's
+            torch.testing.assert_close(*results, rtol=2 * torch.finfo(dtype).eps, atol=1e-3)
+        else:
+            assert_all_same(*results)
 
 
 @pytest.mark.parametrize("make_recipe", [None, *recipe.RECIPES.values()], ids=["plain", *recipe.RECIPES])

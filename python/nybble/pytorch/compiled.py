@@ -10,7 +10,16 @@ import torch
 from nybble._plan import Plan, plan_for
 from nybble.pytorch import passes, plain_passes
 from nybble.pytorch.buffer_sizes import columnwise_nbytes, expert_spans, experts_nbytes
-from nybble.pytorch.operands import Form, Layout, Operands, checked_tokens, matrix_shape, stand_in_for
+from nybble.pytorch.operands import (
+    Form,
+    Layout,
+    Operands,
+    as_matrix,
+    checked_tokens,
+    dtype_called,
+    matrix_shape,
+    stand_in_for,
+)
 from nybble.pytorch.state import Call, LayerState
 
 Tensor = torch.Tensor
@@ -63,7 +72,7 @@ def _or_empty(like: Tensor, *tensors: Tensor | None) -> list[Tensor]:
 
 def _input_room(plan: Plan, x: Tensor, columns: Any, m_splits: Tensor | None) -> Tensor:
     """Shapes may not depend on `m_splits`, so all experts' inputs cross in one buffer that is large enough."""
-    scheme, tokens = plan.schemes["input"][1], 1 if x.ndim == 1 else x.flatten(0, -2).shape[0]
+    scheme, tokens = plan.schemes["input"][1], as_matrix(x).shape[0]
     if m_splits is None:
         return x.new_empty(columnwise_nbytes(scheme, tokens, columns, x.is_cuda), dtype=torch.uint8)
     return x.new_empty(experts_nbytes(scheme, tokens, columns, x.is_cuda, len(m_splits)), dtype=torch.uint8)
@@ -96,7 +105,7 @@ def linear_forward(
     tokens = None if m_splits is None else checked_tokens(m_splits, x)
     if form.accumulates:
         state.weight_gradients.expect(form, state.weights())
-    how = plan and state.begin(x.device, grad_enabled, training, plan)
+    how = None if plan is None else state.begin(x.device, grad_enabled, training, plan)
     operands = Operands(x, weights, bias, norm_weight, norm_bias, codes, tokens)
     y, statistics, inputs, saved_weights = passes.forward(state, how, form, operands)
 
@@ -115,9 +124,9 @@ def _(x: Tensor, *arguments: Any) -> list[Tensor]:
     weights, codes, m_splits, _, key, form_text = arguments[5:11]
     plan, form = _parsed(key, form_text)
     rows, columns = matrix_shape(weights, m_splits)
-    y = x.new_empty((*x.shape[:-1], rows), dtype=getattr(torch, form.out_dtype or ""))
+    y = x.new_empty((*x.shape[:-1], rows), dtype=dtype_called(form.out_dtype))
     activated = None if form.output_activation is None else stand_in_for(y, form.output_activation)
-    tokens = 1 if x.ndim == 1 else x.flatten(0, -2).shape[0]
+    tokens = as_matrix(x).shape[0]
     statistics = None if form.norm is None else x.new_empty(tokens, 2, dtype=torch.float32)
     saved_input, saved_weights = None, []
     if plan is not None and plan.quantizes_backward:
@@ -163,8 +172,9 @@ def linear_backward(
     targets = state.weights() if form.accumulates or form.defers else ()
     saved: Any = extras, inputs, weights
     layout = _layout(rows, columns, rest_of_layout)
-    *first, dws = passes.backward(state, plan and Call(plan), form, layout, grad, saved, tokens, targets)
-    return _or_empty(grad, *first, handle.new_empty(0, dtype=torch.float32), *dws)  # type: ignore[arg-type]
+    how = None if plan is None else Call(plan)
+    *first, dws = passes.backward(state, how, form, layout, grad, saved, tokens, targets)
+    return _or_empty(grad, *first, handle.new_empty(0, dtype=torch.float32), *dws)
 
 
 @linear_backward.register_fake
@@ -174,7 +184,7 @@ def _(grad: Tensor, extras: Any, inputs: Any, weights: Any, m_splits: Any, handl
     rows, columns, _, _, input_dtype, _, bias_dtype, norm_weight_dtype, norm_bias_dtype = layout
 
     def empty(dtype: str | None, *shape: int) -> Tensor | None:
-        return None if dtype is None else grad.new_empty(shape, dtype=getattr(torch, dtype))
+        return None if dtype is None else grad.new_empty(shape, dtype=dtype_called(dtype))
 
     dx = empty(input_dtype, *grad.shape[:-1], columns) if weights else None
     if dx is not None and form.norm is not None:
@@ -193,14 +203,14 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> N
     y, _, statistics, saved_input, *saved_weights = output
     made = y, statistics, [saved_input] if form.needs_weight_grad else [], saved_weights
     operands = Operands(x, weights, bias, norm_weight, norm_bias, codes, m_splits)
-    passes.keep_for_backward(ctx, form, plan is not None and plan.quantizes_backward, operands, made, m_splits, handle)
-    ctx.how = key, form_text, stand_in is not None, anchor is not None, len(codes)
+    kept = passes.keep(ctx, form, plan is not None and plan.quantizes_backward, operands, made, (m_splits, handle))
+    ctx.how = key, form_text, stand_in is not None, anchor is not None, len(codes), kept
 
 
 def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-    key, form_text, has_stand_in, has_anchor, stored = ctx.how
+    key, form_text, has_stand_in, has_anchor, stored, (parts, layout, shapes) = ctx.how
     _, form = _parsed(key, form_text)
-    ((*extras, m_splits, handle), inputs, weights), layout = passes.restore(ctx)
+    (*extras, m_splits, handle), inputs, weights = passes.restore(ctx, parts)
     grad = grads[0 if form.output_activation is None else 1]
     found = linear_backward(
         grad, extras, list(inputs), list(weights), m_splits, handle, key, form_text, *layout[:2], repr(layout[2:])
@@ -212,7 +222,7 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
         norm_weight,
         norm_bias,
         anchor if has_anchor else None,
-        list(passes.for_each_weight(ctx, form, found[5:], grad)),
+        list(found[5:] if shapes is None else passes.for_each_weight(form, layout, shapes, found[5:], grad)),
         [None] * stored,
         *[None] * 6,
     )

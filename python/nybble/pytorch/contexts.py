@@ -51,15 +51,15 @@ class autocast(contextlib.ContextDecorator):  # noqa: N801
             recipe = _DEFAULT_RECIPE if enabled else _CALIBRATED_RECIPE
         calibrates = calibrating and recipe.delayed()
         self.recipe = recipe if enabled or calibrates else None
-        self.calibration = {"calibrating": True, "quantizes": bool(enabled)} if calibrates else {}
+        self.calibration = {"calibrating": True, "quantizes": bool(enabled)} if calibrates else None
         self.group = amax_reduction_group
 
     @only_inlined
     def __enter__(self) -> None:
         recipe = self.recipe
         if torch.compiler.is_dynamo_compiling():
-            enter_traced("" if recipe is None else recipe.key(**self.calibration))
-        elif recipe is not None and self.calibration:
+            enter_traced("" if recipe is None else recipe.key(**self.calibration or {}))
+        elif self.calibration and recipe is not None:
             current_scope.set(Scope(plan_for(recipe.key(**self.calibration)), self.group))
         else:
             current_scope.set(Scope(None if recipe is None else recipe.plan(), self.group))

@@ -76,7 +76,7 @@ def _reason(module: nn.Module, role: str | None) -> str:
     return mixin if isinstance(mixin, str) else role or "not converted"
 
 
-def _mix_in(module: nn.Module, mixin: type[Converted]) -> None:
+def _mix_in(module: nn.Module, mixin: type) -> None:
     original: type = type(module)
     if parametrize.is_parametrized(module):  # its class must stay outermost, to be removed again
         module.__class__ = type(

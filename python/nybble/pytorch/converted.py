@@ -36,12 +36,12 @@ class Converted(QuantizingModule):
 
 
 @functools.cache
-def converted_class(original: type[nn.Module], mixin: type[Converted]) -> type[Converted]:
+def converted_class(original: type, mixin: type) -> type[Converted]:
     fields = {"original_class": original, "mixin": mixin, "__module__": __name__}
     return type(f"Quantized{original.__name__}", (mixin, original), fields)
 
 
-def _new_converted(original: type, mixin: type[Converted]) -> Converted:
+def _new_converted(original: type, mixin: type) -> Converted:
     return object.__new__(converted_class(original, mixin))
 
 
@@ -70,7 +70,7 @@ def conv1d_class() -> type[nn.Module] | None:
 
 class _QuantizeProducts(torch.overrides.TorchFunctionMode):
     def __init__(self, state: LayerState, training: bool) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.state, self.training, self.count = state, training, 0
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:

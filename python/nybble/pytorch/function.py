@@ -53,8 +53,8 @@ class _Linear(torch.autograd.Function):
         if form.accumulates:
             state.weight_gradients.expect(form, targets)
         made = passes.forward(state, call, form, operands)
-        passes.keep_for_backward(ctx, form, call is not None and call.plan.quantizes_backward, operands, made)
-        ctx.how = state, call, form, operands.tokens, targets
+        kept = passes.keep(ctx, form, call is not None and call.plan.quantizes_backward, operands, made)
+        ctx.how = state, call, form, operands.tokens, targets, kept
         if form.output_activation is None:
             return made[0]
         ctx.mark_non_differentiable(made[0])
@@ -64,14 +64,22 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            raise ArgumentError("create_graph=True is not supported: a quantized layer has no second derivative")
-        state, call, form, tokens, targets = ctx.how
-        saved, layout = passes.restore(ctx)
+            raise ArgumentError("create_graph=True is not supported: this layer has no second derivative")
+        state, call, form, tokens, targets, (parts, layout, shapes) = ctx.how
+        saved = passes.restore(ctx, parts)
         dx, db, norm_weight, norm_bias, dws = passes.backward(state, call, form, layout, grad, saved, tokens, targets)
-        return None, dx, db, norm_weight, norm_bias, *passes.for_each_weight(ctx, form, dws, grad)
+        if shapes is not None:
+            dws = passes.for_each_weight(form, layout, shapes, dws, grad)
+        return None, dx, db, norm_weight, norm_bias, *dws
 
 
-def _output_dtype(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
+def _checked_dtype(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
+    """The output's."""
+    if not isinstance(x, Tensor):
+        raise ArgumentTypeError(f"linear: input is a {type(x).__name__}, expected a tensor")
+    shape, width = x.shape, weight.shape[-1]
+    if not shape or shape[-1] != width:
+        raise ShapeError(f"linear: input has shape {list(shape)}, expected [..., {width}] to match the weight")
     device_type = "cpu" if x.is_cpu else x.device.type
     if device_type != "meta" and torch.is_autocast_enabled(device_type):
         return torch.get_autocast_dtype(device_type)
@@ -84,16 +92,25 @@ def _output_dtype(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype
 
 def _check_weights(weights: Sequence[Tensor], m_splits: Sequence[int] | Tensor | None) -> None:
     first = weights[0]
-    for weight in weights[1:]:
-        if weight.dtype != first.dtype or isinstance(weight, QuantizedTensor) != isinstance(first, QuantizedTensor):
-            raise ArgumentTypeError("linear: the weights are of several types, expected all like the first")
+    if len({(weight.dtype, isinstance(weight, QuantizedTensor)) for weight in weights}) > 1:
+        raise ArgumentTypeError(f"linear: the weights are of several types, expected all like the first, {first.dtype}")
     if m_splits is None:
         return
-    if not isinstance(m_splits, list | tuple) and not (isinstance(m_splits, Tensor) and m_splits.ndim == 1):
+    if not isinstance(m_splits, (list, tuple)) and not (isinstance(m_splits, Tensor) and m_splits.ndim == 1):
         raise ArgumentTypeError(f"m_splits is {m_splits!r}, expected a list or a vector of row counts")
     experts = len(first) if first.ndim == 3 else len(weights)
     if len(m_splits) != experts:
         raise ShapeError(f"m_splits has {len(m_splits)} entries, expected one for each of {experts} experts")
+
+
+def _stored(weights: Sequence[Any], is_grouped: bool, wants_stand_ins: bool) -> tuple[Sequence[Tensor], Any, str]:
+    """The weights as autograd is to see them, their codes, and the key of their scheme."""
+    key = weights[0].scheme_key
+    are_whole = all(weight.ndim == 2 and weight.is_whole and weight.scheme_key == key for weight in weights)
+    if not are_whole or (len(weights) > 1 and not is_grouped):
+        raise ArgumentError("linear: weights that are stored quantized must be whole matrices, all of one scheme")
+    codes = [weight.codes for weight in weights]
+    return [parts_of(weight)[0] for weight in weights] if wants_stand_ins else weights, codes, key
 
 
 def _placeholder(weight: Tensor) -> str | None:
@@ -107,7 +124,7 @@ def linear(
     state: LayerState,
     training: bool,
     x: Tensor | Activated,
-    weight: Tensor | Sequence[Tensor],
+    weight: Tensor | list[Tensor] | tuple[Tensor, ...],
     bias: Tensor | None,
     is_first_microbatch: bool | None = None,
     accumulate: bool = False,
@@ -127,85 +144,81 @@ def linear(
         defer: Leaves the weight's gradient for `state.weight_gradients.compute_oldest`.
         m_splits: How many rows of `x` each expert takes, in order.
     """
-    pending = None
-    if not isinstance(x, Tensor):
-        if not isinstance(x, Activated):
-            raise ArgumentTypeError(f"linear: input is a {type(x).__name__}, expected a tensor")
-        x, pending = x.stand_in, x
-    weights = (weight,) if isinstance(weight, Tensor) else weight
-    first = weights[0]
-    out_dtype = _output_dtype(x, first, bias)
-    if x.ndim == 0 or x.shape[-1] != first.shape[-1]:
-        raise ShapeError(
-            f"linear: input has shape {list(x.shape)}, expected [..., {first.shape[-1]}] to match the weight"
-        )
+    weights = weight if isinstance(weight, (list, tuple)) else (weight,)
+    inp: Any = x.stand_in if type(x) is Activated else x
+    out_dtype = _checked_dtype(inp, weights[0], bias)
     if m_splits is not None or len(weights) > 1:
         _check_weights(weights, m_splits)
 
     grad_enabled = torch.is_grad_enabled()
-    is_traced = torch.compiler.is_compiling() or autograd.dispatch_mode_count() > 0 or x.is_meta
-    if is_traced:
-        key = state.traced_key()
-        has_plan, fuses = bool(key), quantizes_backward(key)
+    how: Call | str | None  # a tracer gets the key of the plan, and leaves the rest to the operator
+    if torch.compiler.is_compiling() or autograd.dispatch_mode_count() or inp.is_meta:
+        how = state.traced_key()
+        fuses = quantizes_backward(how)
     else:
-        call = state.begin(x.device, grad_enabled, training)
-        has_plan, fuses = call is not None, call is not None and call.plan.quantizes_backward
+        how = state.begin(inp.device, grad_enabled, training)
+        fuses = how is not None and how.plan.quantizes_backward
 
-    if pending is not None and (norm is not None or not fuses):
+    if inp is not x and (norm is not None or not fuses):
         raise NybbleError("linear: an activation that was left for this call needs the same recipe here, and no norm")
     if norm is not None and (not fuses or m_splits is not None):
-        x, norm = normalize(x, *norm), None
-    needs_weight_grad = grad_enabled and (first.requires_grad or any(other.requires_grad for other in weights))
-    accumulate, defer = accumulate and needs_weight_grad, defer and needs_weight_grad
-    if not (has_plan or accumulate or defer or m_splits is not None):
-        y = F.linear(x, matrices_of(weights, None)[0], bias)
-        return y if activation is None else activate(y, activation)
-
-    norm_weight = norm_bias = None
-    needs_input_grad = grad_enabled and x.requires_grad
-    if norm is not None:
-        norm_weight, norm_bias = norm.weight, norm.bias
-        needs_input_grad |= grad_enabled and any(part is not None and part.requires_grad for part in norm[:2])
-    codes, stored_as = (), None
-    if has_plan and isinstance(first, QuantizedTensor):
-        weights, codes, stored_as = _stored(weights, m_splits is not None, is_traced and fuses)
-    form = Form(
-        TYPE_NAMES.get(out_dtype),  # C++ refuses any other type, and says whose it is
-        needs_input_grad,
-        needs_weight_grad,
-        is_first_microbatch,
-        None if norm is None else (norm.kind, norm.eps, norm.zero_centered_gamma),
-        None if pending is None else tuple(pending.activation),
-        tuple(activation) if fuses and activation is not None else None,
-        stored_as,
-        accumulate,
-        defer,
-        _placeholder(first) if accumulate else None,
-    )
-    values = x if pending is None else pending.values
-
-    if is_traced:
-        operands = Operands(values, weights, bias, norm_weight, norm_bias, codes, None)
-        y = compiled.call(state, key, form, operands, None if pending is None else x, m_splits, training)
+        x, norm = normalize(inp, *norm), None
+    if not how and m_splits is None and not (grad_enabled and (accumulate or defer)):
+        y = F.linear(x, matrices_of(weights, None)[0], bias)  # type: ignore[arg-type]
     else:
-        tokens = None if m_splits is None else checked_tokens(m_splits, x)
-        operands = Operands(values, weights, bias, norm_weight, norm_bias, codes, tokens)
-        if grad_enabled:
-            y = _Linear.apply((state, call, form, operands), x, bias, norm_weight, norm_bias, *weights)
-        else:
-            y = passes.forward(state, call, form, operands)[0]
-            y = y if form.output_activation is None else (stand_in_for(y, form.output_activation), y)
+        options = out_dtype, is_first_microbatch, accumulate, defer, norm, activation if fuses else None
+        y = _run(state, how, fuses, training, grad_enabled, x, weights, bias, m_splits, options)
     if activation is None:
         return y
     return Activated(y[0], y[1], activation) if fuses else activate(y, activation)
 
 
-def _stored(weights: Sequence[Any], is_grouped: bool, wants_stand_ins: bool) -> tuple[Sequence[Tensor], Any, str]:
-    """The weights as autograd is to see them, their codes, and the key of their scheme."""
-    first = weights[0]
-    if first.ndim != 2 or (len(weights) > 1 and not is_grouped):
-        raise ArgumentError("linear: weights that are stored quantized must each be one whole matrix")
-    if not all(weight.is_whole and weight.scheme_key == first.scheme_key for weight in weights):
-        raise ArgumentError("linear: weights that are stored quantized must be whole, and all of one scheme")
-    codes = [weight.codes for weight in weights]
-    return [parts_of(weight)[0] for weight in weights] if wants_stand_ins else weights, codes, first.scheme_key
+def _run(
+    state: LayerState,
+    how: Call | str | None,
+    fuses: bool,
+    training: bool,
+    grad_enabled: bool,
+    x: Any,
+    weights: Sequence[Tensor],
+    bias: Tensor | None,
+    m_splits: Sequence[int] | Tensor | None,
+    options: tuple[torch.dtype, bool | None, bool, bool, Norm | None, Nonlinearity | None],
+) -> Any:
+    """The output, or with an activation a stand-in for its result and the output."""
+    out_dtype, is_first_microbatch, accumulate, defer, norm, activation = options
+    values, first = x, weights[0]
+    norm_weight = norm_bias = norm_settings = input_activation = stored_as = placeholder = None
+    if type(x) is Activated:
+        x, values, input_activation = x
+    needs_input_grad = grad_enabled and x.requires_grad
+    needs_weight_grad = grad_enabled and (first.requires_grad or _any_trains(weights))
+    if norm is not None:
+        norm_weight, norm_bias, norm_settings = norm.weight, norm.bias, norm[2:]
+        needs_input_grad = needs_input_grad or (grad_enabled and _any_trains(norm[:2]))
+    if not needs_weight_grad:
+        accumulate = defer = False
+    elif accumulate:
+        placeholder = _placeholder(first)
+    codes = ()
+    if how and isinstance(first, QuantizedTensor):
+        weights, codes, stored_as = _stored(weights, m_splits is not None, fuses and isinstance(how, str))
+    form = Form(
+        TYPE_NAMES.get(out_dtype),  # C++ refuses any other type, and says whose it is
+        needs_input_grad, needs_weight_grad, is_first_microbatch, norm_settings, input_activation, activation,
+        stored_as, accumulate, defer, placeholder,
+    )  # fmt: skip
+
+    if isinstance(how, str):
+        operands = Operands(values, weights, bias, norm_weight, norm_bias, codes, None)
+        return compiled.call(state, how, form, operands, None if values is x else x, m_splits, training)
+    tokens = None if m_splits is None else checked_tokens(m_splits, x)
+    operands = Operands(values, weights, bias, norm_weight, norm_bias, codes, tokens)
+    if grad_enabled:
+        return _Linear.apply((state, how, form, operands), x, bias, norm_weight, norm_bias, *weights)
+    y = passes.forward(state, how, form, operands)[0]
+    return y if activation is None else (stand_in_for(y, activation), y)
+
+
+def _any_trains(tensors: Sequence[Tensor | None]) -> bool:
+    return any(tensor is not None and tensor.requires_grad for tensor in tensors)

@@ -10,6 +10,7 @@ import torch
 from nybble._arguments import check_type, refuse_unless
 from nybble.errors import ArgumentError
 from nybble.pytorch.base import Device, InitMethod, LinearBase, check_one_rank, check_size, results
+from nybble.pytorch.function import linear
 from nybble.pytorch.quantized_weight import stores_quantized
 
 Tensor = torch.Tensor
@@ -125,7 +126,13 @@ class Linear(SplitLinearBase):
             is_first_microbatch: True keeps the quantized weight, and False reuses it unless the weight has changed.
             fp8_output, fp8_grad: Must be False: results are never quantized.
         """
-        weights, bias = self._weight_and_bias(fp8_output, fp8_grad)
-        if self.return_bias:
-            return results(self._linear("", inp, weights, None, is_first_microbatch), bias)  # type: ignore[no-any-return]
-        return self._linear("", inp, weights, bias if bias.numel() else None, is_first_microbatch)  # type: ignore[no-any-return]
+        # Attributes of a module are slow to read, but a subclass may have changed what they give.
+        own = self._parameters if type(self) is Linear else {}
+        weight: Any = own.get("weight")
+        bias: Any = own.get("bias", self.__dict__.get("bias"))
+        if weight is None or bias is None or fp8_output or fp8_grad:
+            weight, bias = self._weight_and_bias(fp8_output, fp8_grad)
+        added = bias if bias.numel() and not self.return_bias else None
+        state, accumulate, defer = self._nybble_states[""], self.fuse_wgrad_accumulation, self.delay_wgrad_compute
+        y: Tensor = linear(state, self.training, inp, weight, added, is_first_microbatch, accumulate, defer)
+        return results(y, bias) if self.return_bias else y

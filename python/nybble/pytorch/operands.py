@@ -56,6 +56,12 @@ Gradients = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Se
 """Of the input, the bias, the norm's weight and bias, and each matrix or the stack."""
 
 
+def dtype_called(name: str | None) -> torch.dtype:
+    if name is None:
+        raise ArgumentTypeError("linear: the input is not floating-point, expected float32, bfloat16 or float16")
+    return getattr(torch, name)  # type: ignore[no-any-return]
+
+
 def checked_tokens(m_splits: Sequence[int] | Tensor, x: Tensor) -> list[int]:
     try:
         tokens = list(map(operator.index, m_splits.tolist() if isinstance(m_splits, Tensor) else m_splits))
@@ -79,10 +85,13 @@ def matrix_shape(weights: Sequence[Tensor], tokens: object) -> tuple[int, int]:
     return shape[-2] if tokens is not None or len(weights) == 1 else sum(len(part) for part in weights), shape[-1]
 
 
+def as_matrix(x: Tensor) -> Tensor:
+    return x.unsqueeze(0) if x.ndim == 1 else x.flatten(0, -2)
+
+
 def rows_of(x: Tensor, tokens: Tokens) -> Sequence[Tensor]:
     """Each expert's, as a matrix."""
-    flat = x.unsqueeze(0) if x.ndim == 1 else x.flatten(0, -2)
-    return (flat,) if tokens is None else flat.split_with_sizes(tokens)
+    return (as_matrix(x),) if tokens is None else as_matrix(x).split_with_sizes(tokens)
 
 
 def stand_in_for(y: Tensor, activation: tuple[Any, ...]) -> Tensor:

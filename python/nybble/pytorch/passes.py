@@ -20,6 +20,7 @@ from nybble.pytorch.operands import (
     Made,
     Operands,
     Tokens,
+    dtype_called,
     matrices_of,
     matrix_shape,
     rows_of,
@@ -32,12 +33,15 @@ Tensor = torch.Tensor
 Saved = tuple[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]]
 """What a norm and an activation need, the inputs, and the weights."""
 
+Kept = tuple[tuple[int, int], Layout, Sequence[torch.Size] | None]
+"""Where the parts of `Saved` meet, the layout, and the weights' shapes if their gradients need `for_each_weight`."""
+
 
 def forward(state: LayerState, call: Call | None, form: Form, operands: Operands) -> Made:
     if call is None or not call.plan.quantizes:
         if call is not None and call.history is not None:
             plain_passes.record_amaxes(operands, call.history)
-        return plain_passes.forward(operands, getattr(torch, form.out_dtype or "")), None, (), ()
+        return plain_passes.forward(operands, dtype_called(form.out_dtype)), None, (), ()
 
     plan, scale, history, is_recompute = call
     x, weights, bias, norm_weight, norm_bias, codes, tokens = operands
@@ -45,8 +49,8 @@ def forward(state: LayerState, call: Call | None, form: Form, operands: Operands
     if not plan.quantizes_backward:
         needs_input_grad = needs_weight_grad = False
     seed = draw_seed(x) if plan.stochastic_forward else 0
-    if x.is_cuda and bias is not None and out_dtype is not None:
-        bias = bias.to(getattr(torch, out_dtype))  # as `torch.autocast` would, and so that cuBLASLt can add it
+    if bias is not None and x.is_cuda and out_dtype is not None:
+        bias = bias.to(dtype_called(out_dtype))  # as `torch.autocast` would, and so that cuBLASLt can add it
 
     shape = cached = None
     if codes:
@@ -55,11 +59,11 @@ def forward(state: LayerState, call: Call | None, form: Form, operands: Operands
     # A recompute must leave the cache as later micro-batches found it, so it quantizes a first one's weight anew.
     elif is_first_microbatch is not None and not (is_recompute and is_first_microbatch):
         shape = matrix_shape(weights, tokens)
-        weights, cached = zip(
-            *state.weight_cache.get(plan, operands, is_first_microbatch, seed, scale, history), strict=True
-        )
+        pairs = state.weight_cache.get(plan, operands, is_first_microbatch, seed, scale, history)
+        weights, cached = zip(*pairs, strict=True)
     else:
-        weights = weights if tokens is not None else matrices_of(weights, None)
+        if len(weights) > 1:
+            weights = matrices_of(weights, tokens)
         if is_recompute and history is not None:
             state.weight_cache.recorded_amax = True
 
@@ -74,8 +78,8 @@ def _gradient_type(parameter: Tensor | None) -> str | None:
     return TYPE_NAMES[parameter.dtype] if parameter is not None and parameter.requires_grad else None
 
 
-def keep_for_backward(ctx: Any, form: Form, is_quantized: bool, operands: Operands, made: Made, *more: Any) -> None:
-    """`more` come back as the last of the first part of `Saved`."""
+def keep(ctx: Any, form: Form, is_quantized: bool, operands: Operands, made: Made, extras: Any = ()) -> Kept:
+    """Saves what the backward pass needs. `extras` come back at the end of the first part of `Saved`."""
     x, weights, bias, norm_weight, norm_bias, codes, tokens = operands
     y, statistics, saved_inputs, saved_weights = made
     if not is_quantized:
@@ -83,37 +87,36 @@ def keep_for_backward(ctx: Any, form: Form, is_quantized: bool, operands: Operan
         saved_weights = weights if form.needs_input_grad else ()
     elif codes and form.needs_input_grad:
         saved_weights = codes
-    extras = (x, statistics, norm_weight) if form.norm and form.needs_input_grad else ()
-    extras = (*extras, y, *more) if form.output_activation else extras + more  # type: ignore[assignment]
+    if form.output_activation:
+        extras = (y, *extras)
+    input_dtype, norm_dtypes = TYPE_NAMES[x.dtype], (None, None)
+    if form.norm and form.needs_input_grad:
+        extras = (x, statistics, norm_weight, *extras)
+        input_dtype, norm_dtypes = form.out_dtype, (_gradient_type(norm_weight), _gradient_type(norm_bias))  # type: ignore[assignment]
     ctx.save_for_backward(*extras, *saved_inputs, *saved_weights)
 
     first = weights[0]
     strides = first.stride()
     rows, columns = matrix_shape(weights, tokens)
-    layout = (
-        rows,
-        columns,
-        bool(strides[-2] < strides[-1]),
-        len(strides) == 3,
-        form.out_dtype if form.norm else TYPE_NAMES[x.dtype],
-        TYPE_NAMES[first.dtype],
-        _gradient_type(bias),
-        _gradient_type(norm_weight),
-        _gradient_type(norm_bias),
+    is_column_major, is_stack = bool(strides[-2] < strides[-1]), len(strides) == 3
+    dtypes = input_dtype, TYPE_NAMES[first.dtype], _gradient_type(bias)
+    is_simple = len(weights) == 1 and form.needs_weight_grad and not (form.accumulates or form.defers)
+    return (
+        (len(extras), len(extras) + len(saved_inputs)),
+        (rows, columns, is_column_major, is_stack, *dtypes, *norm_dtypes),
+        None if is_simple else [weight.shape for weight in weights],
     )
-    shapes = [weight.shape for weight in weights] if len(weights) > 1 or form.placeholder else [None]
-    ctx.kept = len(extras), len(extras) + len(saved_inputs), layout, shapes
 
 
-def restore(ctx: Any) -> tuple[Saved, Layout]:
-    tensors = ctx.saved_tensors
-    inputs_start, weights_start, layout, _ = ctx.kept
-    return (tensors[:inputs_start], tensors[inputs_start:weights_start], tensors[weights_start:]), layout
+def restore(ctx: Any, parts: tuple[int, int]) -> Saved:
+    tensors, (inputs, weights) = ctx.saved_tensors, parts
+    return tensors[:inputs], tensors[inputs:weights], tensors[weights:]
 
 
-def for_each_weight(ctx: Any, form: Form, gradients: Sequence[Tensor], grad: Tensor) -> Sequence[Tensor | None]:
+def for_each_weight(
+    form: Form, layout: Layout, shapes: Sequence[torch.Size], gradients: Sequence[Tensor], grad: Tensor
+) -> Sequence[Any]:
     """What autograd gets, in the order of `Operands.weights`."""
-    _, _, layout, shapes = ctx.kept
     if len(gradients) == len(shapes):
         return gradients
     if gradients:
@@ -121,7 +124,7 @@ def for_each_weight(ctx: Any, form: Form, gradients: Sequence[Tensor], grad: Ten
     if form.placeholder is None:
         return [None] * len(shapes)
     make = grad.new_zeros if form.placeholder == "zeros" else grad.new_empty
-    return [make(shape, dtype=getattr(torch, layout[5])) for shape in shapes]
+    return [make(shape, dtype=dtype_called(layout[5])) for shape in shapes]
 
 
 def backward(
@@ -136,7 +139,7 @@ def backward(
 ) -> Gradients:
     """`targets` are the weights, if their gradients are to go around autograd."""
     if call is None or not call.plan.quantizes_backward:
-        return _plain_backward(state, call and call.plan, form, layout, grad, saved, tokens, targets)
+        return _plain_backward(state, None if call is None else call.plan, form, layout, grad, saved, tokens, targets)
     plan = call.plan
     extras, inputs, weights = saved
     if form.stored_as:
@@ -180,7 +183,7 @@ def _plain_backward(
     dx, dws = None, []
     if weights:
         matrices = plain_passes.as_multiplied(matrices_of(weights, tokens), plan, "weight", grad.dtype)
-        dx = plain_passes.input_gradient(grad, matrices, tokens).to(getattr(torch, input_dtype or ""))
+        dx = plain_passes.input_gradient(grad, matrices, tokens).to(dtype_called(input_dtype))
     if inputs:
         matrices = plain_passes.as_multiplied(rows_of(inputs[0], tokens), plan, "input", grad.dtype)
         products = Products(None, grads, matrices, [len(rows) for rows in grads])
@@ -189,5 +192,5 @@ def _plain_backward(
         else:
             dws = plain_passes.empty_weight_gradients(grad, len(grads), layout)
             products.write(dws[0].unbind() if dws[0].ndim == 3 else dws, [False] * len(grads), in_float32=False)
-    biases = [rows.sum(0).to(getattr(torch, bias_dtype)) for rows in grads] if bias_dtype else []
+    biases = [rows.sum(0).to(dtype_called(bias_dtype)) for rows in grads] if bias_dtype else []
     return dx, _bias_gradient(biases, tokens), None, None, dws

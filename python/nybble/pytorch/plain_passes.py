@@ -1,4 +1,4 @@
-"""The two passes unquantized, with the products and so the bits of `torch.nn.functional.linear`."""
+"""The two passes unquantized. A dense layer has the products, and so the bits, of `torch.nn.functional.linear`."""
 
 from __future__ import annotations
 
@@ -8,24 +8,46 @@ import torch
 import torch.nn.functional as F
 
 import nybble
+from nybble import _core
 from nybble._plan import ROLES, Plan
-from nybble.pytorch.operands import Layout, Operands, Tokens, matrices_of, rows_of
+from nybble.pytorch.operands import Layout, Operands, Tokens, dtype_called, matrices_of, rows_of
 
 Tensor = torch.Tensor
+Product = tuple[Tensor, Tensor, Tensor, Tensor | None]
+"""`a`, `w`, `out` and `bias`, for `out = a @ w.T + bias`."""
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter)
+
+
+def multiply_each(products: Sequence[Product]) -> None:
+    # On a CPU, PyTorch generates a 16-bit kernel for each new shape, and the experts' shapes change at every step.
+    if len(products) > 1 and products[0][0].itemsize == 2 and _is_plain(products[0][1]):
+        _core.linear_each(products)
+        return
+    for a, w, out, bias in products:
+        if bias is not None:
+            torch.addmm(bias, a, w.t(), out=out)
+        elif out.dtype == a.dtype:
+            torch.mm(a, w.t(), out=out)
+        else:
+            out.copy_(torch.mm(a, w.t()))
+
+
+def _as(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    return tensors if tensors[0].dtype == dtype else [tensor.to(dtype) for tensor in tensors]
 
 
 def forward(operands: Operands, dtype: torch.dtype) -> Tensor:
     x, tokens, bias = operands.x.to(dtype), operands.tokens, operands.bias
     bias = None if bias is None else bias.to(dtype)
-    matrices = matrices_of(operands.weights, tokens)
+    matrices = _as(matrices_of(operands.weights, tokens), dtype)
     if tokens is None:
-        return F.linear(x, matrices[0].to(dtype), bias)
+        return F.linear(x, matrices[0], bias)
     y = x.new_empty((*x.shape[:-1], len(matrices[0])))
-    for expert, (rows, matrix, out) in enumerate(zip(rows_of(x, tokens), matrices, rows_of(y, tokens), strict=True)):
-        if bias is None:
-            torch.mm(rows, matrix.to(dtype).t(), out=out)
-        else:
-            torch.addmm(bias[expert], rows, matrix.to(dtype).t(), out=out)
+    biases = [None] * len(tokens) if bias is None else bias.unbind()
+    multiply_each(list(zip(rows_of(x, tokens), matrices, rows_of(y, tokens), biases, strict=True)))
     return y
 
 
@@ -37,18 +59,22 @@ def record_amaxes(operands: Operands, history: Tensor) -> None:
                 amax.copy_(torch.maximum(amax, values.abs().amax()))
 
 
-def as_multiplied(matrices: Sequence[Tensor], plan: Plan | None, role: str, dtype: torch.dtype) -> list[Tensor]:
+def as_multiplied(matrices: Sequence[Tensor], plan: Plan | None, role: str, dtype: torch.dtype) -> Sequence[Tensor]:
     """The inputs or weights as the backward pass is to multiply them."""
     if plan is None or plan.backward_override != "dequantized":
-        return [matrix.to(dtype) for matrix in matrices]
-    plain = (matrix if type(matrix) in (Tensor, torch.nn.Parameter) else matrix.dequantize() for matrix in matrices)
-    return [nybble.quantize(matrix.detach(), plan.schemes[role][0]).dequantize(dtype) for matrix in plain]
+        return _as(matrices, dtype)
+    return [
+        nybble.quantize(matrix.detach(), plan.schemes[role][0]).dequantize(dtype)
+        if _is_plain(matrix)
+        else matrix.dequantize().to(dtype)
+        for matrix in matrices
+    ]
 
 
 def input_gradient(grad: Tensor, matrices: Sequence[Tensor], tokens: Tokens) -> Tensor:
     dx = grad.new_empty((*grad.shape[:-1], matrices[0].shape[1]))
-    for rows, matrix, out in zip(rows_of(grad, tokens), matrices, rows_of(dx, tokens), strict=True):
-        torch.mm(rows, matrix, out=out)
+    every = zip(rows_of(grad, tokens), matrices, rows_of(dx, tokens), strict=True)
+    multiply_each([(rows, matrix.t(), out, None) for rows, matrix, out in every])
     return dx
 
 
@@ -56,12 +82,5 @@ def empty_weight_gradients(like: Tensor, experts: int, layout: Layout) -> list[T
     """One for each expert, or one stack."""
     rows, columns, column_major, is_stacked, _, dtype = layout[:6]
     shape = ((experts,) if is_stacked else ()) + ((columns, rows) if column_major else (rows, columns))
-    gradients = [like.new_empty(shape, dtype=getattr(torch, dtype or "")) for _ in range(1 if is_stacked else experts)]
+    gradients = [like.new_empty(shape, dtype=dtype_called(dtype)) for _ in range(1 if is_stacked else experts)]
     return [gradient.mT for gradient in gradients] if column_major else gradients
-
-
-def weight_gradient(grad: Tensor, x: Tensor, out: Tensor) -> None:
-    if out.dtype == grad.dtype:
-        torch.mm(grad.t(), x, out=out)
-    else:
-        out.copy_(torch.mm(grad.t(), x))

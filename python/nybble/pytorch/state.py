@@ -166,7 +166,7 @@ class LayerState:
     def traced_key(self) -> str:
         """The key of the plan in force while a graph is traced, or ""."""
         key = innermost_traced_key() if torch.compiler.is_dynamo_compiling() else None
-        return self.plan_key if key is None else key  # type: ignore[no-any-return]
+        return self.plan_key if key is None else key
 
     def __next__(self) -> str:
         scope = current_scope.get()

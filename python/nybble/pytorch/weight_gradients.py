@@ -28,14 +28,13 @@ class Products(NamedTuple):
     tokens: Sequence[int]
 
     def write(self, outs: Sequence[Tensor | None], adds: Sequence[bool], in_float32: bool) -> None:
-        """Plain operands are multiplied as PyTorch would, unless the sums must reach `outs` unrounded."""
+        """With `in_float32`, sums reach `outs` without first being rounded to the type of plain operands."""
         every = zip(self.grads, self.inputs, self.tokens, outs, adds, strict=True)
         entries = [(grad, x, tokens, out, add) for grad, x, tokens, out, add in every if out is not None]
         if self.plan is None and not in_float32:
-            for grad, x, _, out, _ in entries:
-                plain_passes.weight_gradient(grad, x, out)
+            plain_passes.multiply_each([(grad.t(), x.t(), out, None) for grad, x, _, out, _ in entries])
         elif entries:
-            _core.weight_gradients(self.plan and self.plan.native, entries)
+            _core.weight_gradients(None if self.plan is None else self.plan.native, entries)
 
     def deliver(self, weights: Sequence[Tensor], adds: Sequence[bool] | None) -> None:
         """To each `main_grad`, where `adds` say whether to keep what is there, or without them to each `grad`."""

@@ -1,8 +1,11 @@
 """Layers for PyTorch, with Transformer Engine's names: `import nybble.pytorch as te`."""
 
 from nybble.pytorch._exports_attention import *  # noqa: F403
+from nybble.pytorch._exports_compat import *  # noqa: F403
+from nybble.pytorch._exports_export import *  # noqa: F403
 from nybble.pytorch._exports_fused import *  # noqa: F403
 from nybble.pytorch._exports_linear import *  # noqa: F403
+from nybble.pytorch._exports_loader import *  # noqa: F403
 from nybble.pytorch._exports_moe import *  # noqa: F403
 from nybble.pytorch.contexts import (
     autocast,

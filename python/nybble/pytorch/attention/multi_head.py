@@ -19,6 +19,7 @@ from nybble.pytorch.base import Device, InitMethod
 from nybble.pytorch.layernorm_linear import LayerNormLinear
 from nybble.pytorch.linear import Linear
 from nybble.pytorch.module import ExtraStateModule
+from nybble.pytorch.normalize import normalize
 from nybble.pytorch.norms import LayerNorm, RMSNorm
 
 Tensor = torch.Tensor
@@ -29,13 +30,15 @@ NORMS = {"LayerNorm": LayerNorm, "RMSNorm": RMSNorm}
 _OWNER = "MultiheadAttention"
 
 
-class _L2Normalization(ExtraStateModule):
-    def __init__(self, *, eps: float) -> None:
+class L2Normalization(ExtraStateModule):
+    """`x / sqrt(sum(x^2) + eps)` over the last dimension. It has no parameters."""
+
+    def __init__(self, *, eps: float = 1e-6) -> None:
         super().__init__()
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x.float() * (x.float().square().sum(-1, keepdim=True) + self.eps).rsqrt()).to(x.dtype)
+        return normalize(x, kind="l2", eps=self.eps)
 
 
 def _head_norms(
@@ -45,7 +48,7 @@ def _head_norms(
     if kind is None:
         return None, None
     if kind == "L2Normalization":
-        return [_L2Normalization(eps=eps)] * 2
+        return [L2Normalization(eps=eps)] * 2
     return [NORMS[kind](size, eps, params_dtype=params_dtype, device=device) for _ in range(2)]
 
 

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from nybble.errors import NybbleError
+from nybble.pytorch.experts import EvenExperts, RoutedExperts
 from nybble.pytorch.function import linear
 from nybble.pytorch.module import QuantizingModule
-from nybble.pytorch.permutation import moe_permute, moe_unpermute
 from nybble.pytorch.state import LayerState
 
 Tensor = torch.Tensor
@@ -114,37 +114,11 @@ class _Stacks(Converted):
         return linear(state, self.training, x, weight.mT if is_transposed else weight, bias, m_splits=m_splits)  # type: ignore[no-any-return]
 
 
-class ConvertedExperts(_Stacks):
-    """Those that transformers marks with `use_experts_implementation`, which sets the attributes that are read here."""
-
-    has_gate: bool
-    is_transposed: bool
-
+class ConvertedExperts(_Stacks, RoutedExperts):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._routed(*args, **kwargs) if self._is_quantizing() else super().forward(*args, **kwargs)
 
-    def _routed(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        own: Any = self
-        chosen = top_k_index.flatten().long()
-        m_splits = chosen.new_zeros(len(self.down_proj)).scatter_add(0, chosen, torch.ones_like(chosen))
-        rows, row_id_map = moe_permute(hidden_states, top_k_index, map_type="index")
-        rows = self._project("gate_up_proj" if self.has_gate else "up_proj", rows, m_splits, self.is_transposed)
-        rows = own._apply_gate(rows) if self.has_gate else own.act_fn(rows)
-        rows = self._project("down_proj", rows, m_splits, self.is_transposed)
-        if getattr(self, "has_post_expert_norm", False):
-            rows = own._apply_post_expert_norm(rows, chosen.sort().values)
-        return moe_unpermute(rows, row_id_map, top_k_weights, map_type="index").to(hidden_states.dtype)
 
-
-class ConvertedLlama4Experts(_Stacks):
-    """The input holds as many rows for each expert, already in order."""
-
-    act_fn: Callable[[Tensor], Tensor]
-
+class ConvertedLlama4Experts(_Stacks, EvenExperts):
     def forward(self, hidden_states: Tensor) -> Any:
-        if not self._is_quantizing():
-            return super().forward(hidden_states)
-        rows, experts = hidden_states.flatten(0, -2), len(self.down_proj)
-        m_splits = torch.full((experts,), len(rows) // experts, device="cpu")
-        gate, up = self._project("gate_up_proj", rows, m_splits, is_transposed=True).chunk(2, dim=-1)
-        return self._project("down_proj", up * self.act_fn(gate), m_splits, is_transposed=True)
+        return self._routed(hidden_states) if self._is_quantizing() else super().forward(hidden_states)

@@ -1,0 +1,141 @@
+"""The product of an input with a frozen, packed weight: eager, traced and differentiated."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+from typing import Any
+
+import torch
+
+from nybble import _core
+from nybble._matmul import matmul
+from nybble.ops import encode, quantize
+from nybble.pytorch._operators import operator, refuse_second_derivative
+from nybble.schemes import Scheme, scheme
+from nybble.tensor import QuantizedTensor
+
+Tensor = torch.Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """All of a packed weight but its tensors. An operator takes it as `key`, since it cannot take an object."""
+
+    scheme: Scheme
+    shape: tuple[int, ...]
+    global_form: str
+    activations: Scheme | None
+    input_form: str
+
+    def key(self) -> str:
+        return json.dumps(dataclasses.astuple(self))
+
+    def wrap(self, codes: Tensor, scales: Tensor, global_scale: Tensor | None) -> QuantizedTensor:
+        return QuantizedTensor(self.scheme, codes, scales, self.shape, "float32", "row", global_scale, self.global_form)
+
+
+@functools.cache
+def described(key: str) -> Description:
+    def scheme_of(fields: list[Any]) -> Scheme:
+        return Scheme(*(tuple(field) if isinstance(field, list) else field for field in fields))  # type: ignore[arg-type]
+
+    weights, shape, global_form, inputs, input_form = json.loads(key)
+    return Description(scheme_of(weights), tuple(shape), global_form, inputs and scheme_of(inputs), input_form)
+
+
+def _quantize_statically(x: Tensor, wanted: Scheme, scale: Tensor, form: str) -> QuantizedTensor:
+    """`scale` has one value, or one for each row of `x`."""
+    column = scale.view(-1, 1) if scale.ndim else scale
+    scaled = x.float() * column if form == "divisor" else x.float() / column
+    if wanted.global_scope == "none":
+        scales = scale.expand(x.shape[:-1])[..., None]
+        return QuantizedTensor.from_parts(
+            encode(scaled, wanted.format), scales, wanted.replace(block="row"), x.shape, dtype=x.dtype
+        )
+    q = quantize(scaled, scheme(wanted, rule="nvfp4_torchao", global_scope="none", scale_max=0))
+    return QuantizedTensor.from_parts(q.data, q.scales, wanted, x.shape, scale, global_form=form, dtype=x.dtype)
+
+
+def _empty_output(x: Tensor, codes: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(*x.shape[:-1], codes.shape[-2])
+
+
+@operator(_empty_output)
+def _packed_forward(
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    global_scale: Tensor | None,
+    input_scale: Tensor | None,
+    bias: Tensor | None,
+    m_splits: Tensor | None,
+    key: str,
+) -> Tensor:
+    about = described(key)
+    weight = about.wrap(codes, scales, global_scale)
+    a: Any = x
+    if about.activations is not None and input_scale is None:
+        a = quantize(x, about.activations)
+    elif about.activations is not None and input_scale is not None:
+        if m_splits is not None:
+            input_scale = input_scale.repeat_interleave(m_splits.to(x.device), output_size=len(x))
+        a = _quantize_statically(x, about.activations, input_scale, about.input_form)
+    if m_splits is None:
+        return _core.linear(a, a is not x, weight, True, bias, None, "auto")  # type: ignore[no-any-return]
+    return matmul(a, weight, bias=bias, group_sizes=m_splits, transpose_b=True)  # type: ignore[no-any-return]
+
+
+def _empty_input_gradient(grad: Tensor, *others: Any) -> Tensor:
+    return grad.new_empty(*grad.shape[:-1], described(others[-1]).shape[-1])
+
+
+@operator(_empty_input_gradient)
+def _packed_backward(
+    grad: Tensor, codes: Tensor, scales: Tensor, global_scale: Tensor | None, m_splits: Tensor | None, key: str
+) -> Tensor:
+    return matmul(grad, described(key).wrap(codes, scales, global_scale), group_sizes=m_splits)  # type: ignore[no-any-return]
+
+
+def _bias_gradient(grad: Tensor, m_splits: Tensor | None) -> Tensor:
+    rows = grad.reshape(-1, grad.shape[-1]).float()
+    if m_splits is None:
+        return rows.sum(0)
+    experts = torch.repeat_interleave(m_splits.to(grad.device), output_size=rows.shape[0])
+    return rows.new_zeros(len(m_splits), rows.shape[1]).index_add(0, experts, rows)
+
+
+class _Product(torch.autograd.Function):
+    """It keeps no input and no decoded weight. The gradient passes straight through the rounding of the input."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        _, codes, scales, global_scale, _, _, m_splits, ctx.key = arguments
+        ctx.save_for_backward(codes, scales, global_scale, m_splits)
+        return _packed_forward(*arguments)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("a packed layer")
+        codes, scales, global_scale, m_splits = ctx.saved_tensors
+        grad_x = grad_bias = None
+        if ctx.needs_input_grad[0]:
+            grad_x = _packed_backward(grad, codes, scales, global_scale, m_splits, ctx.key)
+        if ctx.needs_input_grad[5]:
+            grad_bias = _bias_gradient(grad, m_splits)
+        return grad_x, None, None, None, None, grad_bias, None, None
+
+
+def product(x: Tensor, parts: list[Tensor | None], bias: Tensor | None, m_splits: Tensor | None, key: str) -> Tensor:
+    """`x @ weight.T + bias`, or with `m_splits` that for each expert's run of rows.
+
+    Args:
+        parts: The codes, the scales, the global scale and the input scale.
+    """
+    device_type = "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device_type):
+        x = x.to(torch.get_autocast_dtype(device_type))
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return _Product.apply(x, *parts, bias, m_splits, key)  # type: ignore[no-any-return]
+    return _packed_forward(x, *parts, bias, m_splits, key)  # type: ignore[arg-type, call-arg]

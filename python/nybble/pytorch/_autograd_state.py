@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import inspect
 import weakref
+from typing import TypeVar
 
 import torch
+
+FunctionT = TypeVar("FunctionT", bound=type[torch.autograd.Function])
 
 backward_pass_id = torch._C._current_graph_task_id
 """A number for the backward pass that this thread is running, or -1."""
@@ -37,3 +40,9 @@ def is_inside_function() -> bool:
 
 
 after_backward_pass = torch.autograd.Variable._execution_engine.queue_callback
+
+
+def with_direct_backward(function: FunctionT) -> FunctionT:
+    """Has the engine call an `autograd.Function`'s `backward` without two Python calls that look it up."""
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
+    return function

@@ -222,7 +222,7 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
         norm_weight,
         norm_bias,
         anchor if has_anchor else None,
-        list(found[5:] if shapes is None else passes.for_each_weight(form, layout, shapes, found[5:], grad)),
+        list(passes.for_each_weight(form, layout, shapes, found[5:], grad)),
         [None] * stored,
         *[None] * 6,
     )

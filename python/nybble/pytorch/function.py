@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from nybble.errors import ArgumentError, ArgumentTypeError, NybbleError, ShapeError
 from nybble.pytorch import _autograd_state as autograd
-from nybble.pytorch import compiled, passes
+from nybble.pytorch import bare, compiled, passes
 from nybble.pytorch.activations import Nonlinearity, activate
 from nybble.pytorch.normalize import normalize
 from nybble.pytorch.operands import TYPE_NAMES, Form, Operands, checked_tokens, matrices_of, stand_in_for
@@ -19,6 +19,7 @@ from nybble.pytorch.state import Call, LayerState
 from nybble.pytorch.tracing import quantizes_backward
 
 Tensor = torch.Tensor
+_PLAIN_TYPES = (torch.nn.Parameter, Tensor)
 
 
 class Norm(NamedTuple):
@@ -64,13 +65,11 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            raise ArgumentError("create_graph=True is not supported: this layer has no second derivative")
+            passes.refuse_second_derivative()
         state, call, form, tokens, targets, (parts, layout, shapes) = ctx.how
         saved = passes.restore(ctx, parts)
         dx, db, norm_weight, norm_bias, dws = passes.backward(state, call, form, layout, grad, saved, tokens, targets)
-        if shapes is not None:
-            dws = passes.for_each_weight(form, layout, shapes, dws, grad)
-        return None, dx, db, norm_weight, norm_bias, *dws
+        return None, dx, db, norm_weight, norm_bias, *passes.for_each_weight(form, layout, shapes, dws, grad)
 
 
 def _checked_dtype(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
@@ -158,6 +157,13 @@ def linear(
     else:
         how = state.begin(inp.device, grad_enabled, training)
         fuses = how is not None and how.plan.quantizes_backward
+        has_options = (
+            accumulate or defer or norm or activation or m_splits is not None or is_first_microbatch is not None
+        )
+        if how and fuses and not has_options and inp is x and type(weight) in _PLAIN_TYPES and not how.is_recompute:
+            if grad_enabled:
+                return bare.BareLinear.apply(x, weight, bias, (state, how, out_dtype))
+            return bare.forward(how, out_dtype, inp, weights[0], bias, False, False)[0]
 
     if inp is not x and (norm is not None or not fuses):
         raise NybbleError("linear: an activation that was left for this call needs the same recipe here, and no norm")

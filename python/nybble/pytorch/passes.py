@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from nybble import _core
 from nybble._arguments import draw_seed
 from nybble._plan import Plan
+from nybble.errors import ArgumentError
 from nybble.pytorch import plain_passes
 from nybble.pytorch.delayed import update_after_backward
 from nybble.pytorch.operands import (
@@ -33,8 +34,8 @@ Tensor = torch.Tensor
 Saved = tuple[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]]
 """What a norm and an activation need, the inputs, and the weights."""
 
-Kept = tuple[tuple[int, int], Layout, Sequence[torch.Size] | None]
-"""Where the parts of `Saved` meet, the layout, and the weights' shapes if their gradients need `for_each_weight`."""
+Kept = tuple[tuple[int, int], Layout, Sequence[torch.Size]]
+"""Where the parts of `Saved` meet, the layout, and the weights' shapes."""
 
 
 def forward(state: LayerState, call: Call | None, form: Form, operands: Operands) -> Made:
@@ -100,11 +101,10 @@ def keep(ctx: Any, form: Form, is_quantized: bool, operands: Operands, made: Mad
     rows, columns = matrix_shape(weights, tokens)
     is_column_major, is_stack = bool(strides[-2] < strides[-1]), len(strides) == 3
     dtypes = input_dtype, TYPE_NAMES[first.dtype], _gradient_type(bias)
-    is_simple = len(weights) == 1 and form.needs_weight_grad and not (form.accumulates or form.defers)
     return (
         (len(extras), len(extras) + len(saved_inputs)),
         (rows, columns, is_column_major, is_stack, *dtypes, *norm_dtypes),
-        None if is_simple else [weight.shape for weight in weights],
+        [weight.shape for weight in weights],
     )
 
 
@@ -146,19 +146,44 @@ def backward(
         weights = [gemm_buffer(plan, stored, form.stored_as, layout[:2], columnwise=True) for stored in weights]
     norm = ((*form.norm, extras[2], None), extras[0], extras[1]) if form.norm and weights else None
     activation = form.output_activation and (form.output_activation, extras[-1])
-    seed = draw_seed(grad) if plan.stochastic_backward else 0
-    delayed = state.scales_for_backward(plan, grad.device) if plan.history_length else None
-
-    dx, biases, norm_weight, norm_bias, dws = _core.linear_backward(
-        plan.native, grad, tokens, inputs, weights, layout, bool(targets), norm, activation,
-        seed, delayed and delayed.scale, delayed and delayed.amax_history,
-    )  # fmt: skip
-    if delayed is not None and not call.is_recompute:
-        update_after_backward(delayed)
+    dx, biases, norm_weight, norm_bias, dws = quantized_backward(
+        state, call, grad, tokens, inputs, weights, layout, bool(targets), norm, activation
+    )
     if targets:
         state.weight_gradients.take(form, targets, Products(plan, dws, inputs, tokens or [grad.shape[:-1].numel()]))
         dws = []
     return dx, _bias_gradient(biases, tokens), norm_weight, norm_bias, dws
+
+
+def quantized_backward(
+    state: LayerState,
+    call: Call,
+    grad: Tensor,
+    tokens: Tokens,
+    inputs: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    layout: Layout,
+    defers: bool = False,
+    norm: tuple[Any, ...] | None = None,
+    activation: tuple[Any, ...] | None = None,
+) -> tuple[Any, list[Tensor], Any, Any, list[Tensor]]:
+    """The C++ pass, with its seed and its scales."""
+    plan = call.plan
+    seed = draw_seed(grad) if plan.stochastic_backward else 0
+    scale = history = None
+    if plan.history_length:
+        delayed = state.scales_for_backward(plan, grad.device)
+        scale, history = delayed.scale, delayed.amax_history
+    gradients = _core.linear_backward(
+        plan.native, grad, tokens, inputs, weights, layout, defers, norm, activation, seed, scale, history
+    )
+    if history is not None and not call.is_recompute:
+        update_after_backward(delayed)
+    return gradients
+
+
+def refuse_second_derivative() -> NoReturn:
+    raise ArgumentError("create_graph=True is not supported: this layer has no second derivative")
 
 
 def _bias_gradient(of_experts: list[Tensor], tokens: Tokens) -> Tensor | None:

@@ -16,6 +16,7 @@ from nybble.recipe import RECIPES
 
 BF16 = {"params_dtype": torch.bfloat16, "device": "cpu"}
 Shape = tuple[int, ...]
+GROUPS: list[Shape] = [(32, 16384, 512, 1024), (32, 8192, 768, 768), (32, 4096, 1024, 1024), (32, 256, 64, 64)]
 
 
 def step(layer: nn.Module, x: torch.Tensor, recipe: str | None, *arguments: object) -> Work:
@@ -73,6 +74,17 @@ def uneven(tokens: int, experts: int) -> list[int]:
     return torch.multinomial(shares, tokens, True, generator=generator).bincount(minlength=experts).tolist()
 
 
+def weight_traffic(elements: int, recipe: str | None) -> Work:
+    """Moves the fewest bytes that a step can: the weights in and their codes out, then those in and a gradient out."""
+    weights, gradient = torch.ones(2, elements, dtype=torch.int16)
+    if recipe is None:
+        return lambda: torch.add(weights, weights.max(), out=gradient)
+    if "fp4" in recipe:
+        weights, gradient = weights.view(torch.int32), gradient.view(torch.int32)
+    codes = torch.empty_like(weights, dtype=torch.int8)
+    return lambda: gradient.copy_(codes.copy_(weights))
+
+
 def grouped_table(shapes: list[Shape], recipes: Sequence[str]) -> None:
     cells: dict[str, list[str]] = {}
     for experts, tokens, inputs, outputs in shapes:
@@ -80,11 +92,13 @@ def grouped_table(shapes: list[Shape], recipes: Sequence[str]) -> None:
         dense = te.Linear(inputs, outputs, bias=False, **BF16)
         grouped = te.GroupedLinear(experts, inputs, outputs, bias=False, **BF16)
         for name in [None, *recipes]:
-            t = race({"dense": step(dense, x, name), "grouped": step(grouped, x, name, m_splits)}, 0.2, rounds=3)
-            cell = f"{t['dense'] / t['grouped']:.2f}x ({t['grouped'] * 1e3:.3g})"
-            cells.setdefault(name or "unquantized", []).append(cell)
+            contenders = {"dense": step(dense, x, name), "grouped": step(grouped, x, name, m_splits)}
+            t = race(contenders | {"traffic": weight_traffic(experts * inputs * outputs, name)}, 0.2, rounds=3)
+            bound = t["dense"] / (t["dense"] + t["traffic"])
+            cells.setdefault(name or "unquantized", []).append(f"{t['dense'] / t['grouped']:.2f}x ({bound:.2f}x)")
     report(
-        "GroupedLinear, experts x tokens x in x out: speed over a dense layer's under the same recipe (ms)",
+        "GroupedLinear, experts x tokens x in x out: speed over a dense layer's under the same recipe "
+        "(that layer's, if it also had to move the experts' weights)",
         ["", *map(label, shapes)],
         [[name, *row] for name, row in cells.items()],
     )
@@ -114,10 +128,8 @@ def memory_table(shapes: list[Shape], recipes: Sequence[str]) -> None:
         x, (plain, fused) = torch.randn(tokens, hidden).bfloat16(), mlp(hidden, ffn)
         baseline = kept_bytes(plain.bfloat16(), x, None)
         for row in rows:
-            total, weights = kept_bytes(fused, x, row[0]), kept_bytes(fused, x[:0].detach(), row[0])
-            row.append(f"{(total - weights) / baseline:.2f}x ({total / baseline:.2f}x)")
-    title = "LayerNormMLP: activations kept for backward, over PyTorch's (with the quantized weights)"
-    report(title, ["", *map(label, shapes)], rows)
+            row.append(f"{kept_bytes(fused, x, row[0]) / baseline:.2f}x")
+    report("LayerNormMLP: memory kept for backward, over PyTorch's", ["", *map(label, shapes)], rows)
 
 
 def main() -> None:
@@ -131,7 +143,7 @@ def main() -> None:
             recipes,
         ),
         "mlp": lambda: fused_table("LayerNormMLP, tokens x hidden x ffn", mlp, mlps, recipes),
-        "grouped": lambda: grouped_table([(32, 16384, 512, 1024), (32, 4096, 1024, 1024), (32, 256, 64, 64)], recipes),
+        "grouped": lambda: grouped_table(GROUPS, recipes),
         "memory": lambda: memory_table(mlps[:2], recipes),
     }
     for name in [name for name in sys.argv[1:] if name not in RECIPES] or tables:

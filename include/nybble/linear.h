@@ -127,6 +127,12 @@ NYBBLE_API ForwardResult linear_forward(const Context& ctx, const Recipe& recipe
                                         const TensorView& weight, const ForwardOptions& options = {},
                                         const PassState& state = {});
 
+/// What `linear_forward` would have saved, for a caller that still has the arguments and did not ask it to. `state`
+/// needs the seed and the multipliers of that pass, and no history. An argument whose copy is not needed is not read.
+NYBBLE_API SavedOperands remake_saved(const Context& ctx, const Recipe& recipe, const TensorView& input,
+                                      const TensorView& weight, const ForwardOptions& options,
+                                      const PassState& state = {});
+
 NYBBLE_API Gradients linear_backward(const Context& ctx, const Recipe& recipe, const TensorView& grad_output,
                                      const SavedOperands& saved, const BackwardOptions& options = {},
                                      const PassState& state = {});

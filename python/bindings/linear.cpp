@@ -141,6 +141,22 @@ nb::tuple forward(const Recipe& recipe, nb::handle input_object, const Tokens& t
   return nb::make_tuple(call.wrap(result.output), call.wrap(result.statistics), saved_inputs, saved_weights);
 }
 
+/// The column-wise buffer of the norm of `object`, or with no norm of the weight `object`.
+nb::object remake(const Recipe& recipe, nb::handle object, const std::optional<NormArguments>& norm,
+                  OptionalName out_dtype, nb::handle multipliers) {
+  const Array source("linear_backward", norm ? "input" : "weight", object);
+  Arrays arrays("linear_backward");
+  const ForwardOptions options{.out_dtype = parse_optional<DType>("out_dtype", out_dtype),
+                               .needs_input_grad = !norm,
+                               .needs_weight_grad = norm.has_value(),
+                               .producer = norm ? Producer(norm_of(*norm, arrays)) : Producer()};
+  const StateArrays state(nb::int_(0), multipliers, nb::none());
+  return Call(source).result_of([&](const Context& ctx) {
+    const SavedOperands saved = remake_saved(ctx, recipe, source.view(), source.view(), options, state.state());
+    return (norm ? saved.input : saved.weight).value().buffer();
+  });
+}
+
 /// The weight's rows and columns; whether it is column-major and whether a stack; and the types of the gradients of
 /// the input, the weight, the bias and the norm's weight and bias.
 using GradientLayout = std::tuple<std::int64_t, std::int64_t, bool, bool, OptionalName, OptionalName, OptionalName,
@@ -259,6 +275,8 @@ void bind(nb::module_& module) {
   module.def("linear_backward", backward, "recipe"_a, "grad_output"_a, "tokens"_a.none(), "saved_inputs"_a,
              "saved_weights"_a, "layout"_a, "defers"_a, "norm"_a.none(), "activation"_a.none(), "seed"_a,
              "multipliers"_a.none(), "history"_a.none());
+  module.def("remake_saved", remake, "recipe"_a, "source"_a, "norm"_a.none(), "out_dtype"_a.none(),
+             "multipliers"_a.none());
   module.def("linear_each", multiply_each);
   module.def("weight_gradients", compute_weight_gradients, "recipe"_a.none(), "entries"_a);
   module.def("quantize_weight", quantize_weight_buffers, "recipe"_a, "weight"_a, "seed"_a, "multipliers"_a.none(),

@@ -128,6 +128,23 @@ GroupedForwardResult grouped_linear_forward(const Context& ctx, const Recipe& re
 }
 // NOLINTEND(bugprone-unchecked-optional-access)
 
+SavedOperands remake_saved(const Context& ctx, const Recipe& recipe, const TensorView& input, const TensorView& weight,
+                           const ForwardOptions& options, const PassState& state) {
+  SavedOperands saved;
+  if (options.needs_weight_grad) {
+    std::optional<Tensor> statistics;
+    saved.input =
+        produce(ctx, input, options, request_for(recipe, kInput, 0, state, false, true), statistics).columnwise;
+  }
+  if (options.needs_input_grad && options.quantized_weight != nullptr) {
+    saved.weight = options.quantized_weight->columnwise;
+  } else if (options.needs_input_grad) {
+    check_matrix(ctx, weight);
+    saved.weight = make_outputs(ctx, weight, request_for(recipe, kWeight, 0, state, false, true)).columnwise;
+  }
+  return saved;
+}
+
 ForwardResult linear_forward(const Context& ctx, const Recipe& recipe, const TensorView& input,
                              const TensorView& weight, const ForwardOptions& options, const PassState& state) {
   const std::int64_t tokens = input.shape.count(1);

@@ -144,5 +144,24 @@ TEST_P(DirtyMemory, ForwardAndBackward) {
   }
 }
 
+TEST_P(DirtyMemory, GroupsThatUsePartOfABuffer) {
+  const std::array<Index, 3> tokens = {3, 0, 17};
+  const Tensor x = random_tensor({32, 64}, DType::kBFloat16, 1);
+  const Tensor dy = random_tensor({32, 16}, DType::kBFloat16, 2);
+  const Tensor stack = random_tensor({3, 16, 64}, DType::kBFloat16, 3);
+  const std::array weights = {stack[0], stack[1], stack[2]};
+  for (const char* name : {"fp8", "fp8_row", "fp8_block", "mxfp8", "mxfp4", "nvfp4"}) {
+    SCOPED_TRACE(name);
+    expect_always_the_same([&](const Context& ctx) {
+      const auto forward = grouped_linear_forward(ctx, recipe(name), slice(x, 0, 0, 20, 64), tokens, weights);
+      const auto backward =
+          grouped_linear_backward(ctx, recipe(name), slice(dy, 0, 0, 20, 16), tokens, forward.saved,
+                                  {.bias_dtype = dy.dtype, .weight_gradients = WeightGradients::kStacked});
+      return Results{bytes_of(forward.output), bytes_of(backward.input.value()), bytes_of(backward.weights.at(0)),
+                     bytes_of(backward.biases.at(1))};
+    });
+  }
+}
+
 }  // namespace
 }  // namespace nybble::test

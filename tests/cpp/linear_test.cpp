@@ -97,6 +97,57 @@ TEST_F(LinearLayer, EachStepRoundsWithFreshRandomBits) {
   EXPECT_FALSE(identical(layer.backward(dy), first));
 }
 
+TEST_F(LinearLayer, AProducerGivesTheBitsOfItsOwnOperation) {
+  const Recipe chosen = recipe("mxfp8");
+  const Tensor weight = random_tensor({kOut, kIn}, DType::kFloat32, 3);
+  const Tensor gamma = random_tensor({kIn}, DType::kFloat32, 4);
+  const Norm norm{.kind = NormKind::kRms, .weight = gamma};
+  const Nonlinearity silu{.activation = Activation::kSilu};
+  const NormResult normed = norm_forward(ctx, x, norm);
+  const ForwardResult plain = linear_forward(ctx, chosen, normed.outputs.plain.value(), weight);
+  const Tensor through_silu = activation_backward(ctx, dy, plain.output, silu).plain.value();
+  Gradients expected = linear_backward(ctx, chosen, through_silu, plain.saved, {.bias_dtype = dy.dtype});
+  expected.input = norm_backward(ctx, expected.input.value(), x, normed.statistics, norm).input;
+
+  const ForwardResult fused = linear_forward(ctx, chosen, x, weight, {.producer = norm});
+  const BackwardOptions options{.bias_dtype = dy.dtype,
+                                .activation = ActivatedOutput{silu, fused.output},
+                                .norm = NormedInput{norm, x, fused.statistics.value()}};
+
+  EXPECT_TRUE(identical(fused.output, plain.output));
+  EXPECT_TRUE(identical(linear_backward(ctx, chosen, dy, fused.saved, options), expected));
+  const SavedOperands remade = remake_saved(ctx, chosen, x, weight, {.producer = norm});
+  EXPECT_TRUE(identical(linear_backward(ctx, chosen, dy, remade, options), expected));
+}
+
+TEST_F(LinearLayer, ADeferredWeightGradientIsTheSame) {
+  const Recipe chosen = recipe("nvfp4");
+  const ForwardResult forward = linear_forward(ctx, chosen, x, random_tensor({kOut, kIn}));
+  const Gradients deferred =
+      linear_backward(ctx, chosen, dy, forward.saved, {.weight_gradients = WeightGradients::kDeferred});
+  const Tensor out = ctx.empty({kOut, kIn}, DType::kFloat32);
+
+  weight_gradients(ctx, std::array{WeightGradient{deferred.deferred.value(), forward.saved.input.value(), out}});
+
+  EXPECT_FALSE(deferred.weight);
+  EXPECT_TRUE(identical(out, linear_backward(ctx, chosen, dy, forward.saved).weight.value()));
+}
+
+TEST_F(LinearLayer, GroupsMustFitTheirTensors) {
+  const Tensor weight = random_tensor({kOut, kIn});
+  const std::array<TensorView, 2> weights = {weight, weight};
+  const auto forward = [&](std::vector<Index> tokens, const ForwardOptions& options = {}) {
+    return grouped_linear_forward(ctx, recipe("fp8"), x, tokens, weights, options);
+  };
+  EXPECT_THROW(forward({9, 8}), ShapeError);
+  EXPECT_THROW(forward({19, -1}), ValueError);
+  EXPECT_THROW(forward({18}), ShapeError);
+  EXPECT_THROW(forward({9, 9}, {.bias = weight.transposed()[0]}), ShapeError);
+  EXPECT_THROW(forward({9, 9}, {.producer = Norm{}}), ValueError);
+  EXPECT_THROW(grouped_linear_backward(ctx, recipe("fp8"), dy, std::array<Index, 2>{8, 10}, forward({9, 9}).saved),
+               ShapeError);
+}
+
 TEST_F(LinearLayer, TheSeedChoosesTheWeights) {
   const auto weight = [&](std::uint64_t seed) { return Linear(ctx, kIn, kOut, recipe("fp8"), seed).weight(); };
   EXPECT_TRUE(identical(weight(1), weight(1)));

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nybble.pytorch as te
 from nybble import recipe
+from nybble.pytorch import passes
 
 STATEFUL = pytest.mark.parametrize("chosen", [recipe.DelayedScaling(), recipe.NVFP4BlockScaling()], ids=["8", "4"])
 new_layers = pytest.mark.parametrize("kind", [kind for kind in LAYERS if kind != "linear"])
@@ -43,7 +44,10 @@ def test_strides_change_nothing(kind, make_recipe):
 @new_layers
 @STATEFUL
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_recompute_changes_nothing(kind, chosen, reentrant):
+@pytest.mark.parametrize("remakes", [False, True])
+def test_recompute_changes_nothing(kind, chosen, reentrant, remakes, monkeypatch):
+    if remakes:
+        monkeypatch.setattr(passes, "MIN_REUSE_TO_REMAKE", 0)
     histories = []
     for wrap in (lambda f, x: f(x), functools.partial(checkpoint, use_reentrant=reentrant)):
         layer = make_layer(kind)

@@ -1,7 +1,6 @@
 """LayerNormLinear and LayerNormMLP: against plain PyTorch, and against the layers that they fuse."""
 
 import copy
-import weakref
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from torch import nn
 
 import nybble.pytorch as te
 from nybble import recipe
+from nybble.pytorch import passes
 from nybble.pytorch.activations import activate
 
 PLAIN = {
@@ -132,15 +132,25 @@ def test_fusion_changes_no_bit(make_recipe, make, dtype, leading):
     assert_has_unfused_bits(randomised(make(params_dtype=dtype)), make_recipe(), leading)
 
 
+@every_recipe
+@pytest.mark.parametrize("make", FUSED.values(), ids=FUSED)
+def test_copies_that_backward_makes_again_change_no_bit(make_recipe, make, monkeypatch):
+    monkeypatch.setattr(passes, "MIN_REUSE_TO_REMAKE", 0)
+    assert_has_unfused_bits(randomised(make(params_dtype=torch.bfloat16)), make_recipe(), (3, 45), steps=3)
+
+
 @pytest.mark.parametrize("make_recipe", [recipe.Float8CurrentScaling, recipe.MXFP4BlockScaling])
-def test_fusion_changes_no_bit_under_torch_autocast(make_recipe):
+@pytest.mark.parametrize("leading", [(33,), (1024,)])
+def test_fusion_changes_no_bit_under_torch_autocast(make_recipe, leading):
     with torch.autocast(torch.get_default_device().type, torch.bfloat16):
-        assert_has_unfused_bits(randomised(FUSED["gelu"]()), make_recipe(), (33,))
+        assert_has_unfused_bits(randomised(te.LayerNormMLP(40, leading[0])), make_recipe(), leading)
 
 
 @one_gpu
 @pytest.mark.parametrize("make_recipe", [recipe.DelayedScaling, recipe.MXFP8BlockScaling])
-def test_fusion_changes_no_bit_on_a_gpu(gpu, make_recipe):
+def test_fusion_changes_no_bit_on_a_gpu(gpu, make_recipe, monkeypatch):
+    if make_recipe is recipe.DelayedScaling:
+        monkeypatch.setattr(passes, "MIN_REUSE_TO_REMAKE", 0)
     with gpu.active(), torch.device(gpu.device):
         layer = te.LayerNormMLP(32, 48, activation="swiglu", params_dtype=torch.bfloat16)
         assert_has_unfused_bits(randomised(layer), make_recipe(), (20,), steps=1)
@@ -171,22 +181,24 @@ def test_frozen_tensors_change_no_other_gradient(frozen):
         assert torch.equal(tensor.grad, wanted) if tensor.requires_grad else tensor.grad is None
 
 
+@pytest.mark.cpu_only
 @every_recipe
-def test_no_unquantized_norm_or_activation_is_kept(make_recipe):
-    layer = te.LayerNormMLP(128, 512, params_dtype=torch.bfloat16)
-    x, saved = torch.randn(1024, 128, dtype=torch.bfloat16, requires_grad=True), []
+@pytest.mark.parametrize(("tokens", "ffn"), [(256, 512), (1024, 1024)])
+def test_no_unquantized_norm_or_activation_is_kept(make_recipe, tokens, ffn):
+    layer = te.LayerNormMLP(128, ffn, params_dtype=torch.bfloat16)
+    x, saved = torch.randn(tokens, 128, dtype=torch.bfloat16, requires_grad=True), []
 
     with (
-        torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(weakref.ref(t)) or t, lambda t: t),
+        torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t),
         te.autocast(recipe=make_recipe()),
     ):
-        y = layer(x)
+        layer(x)
 
-    wide = [list(t().shape) for t in saved if t().dtype == torch.bfloat16]
-    assert sorted(wide) == [[128], [1024, 128], [1024, 512]]  # the norm's weight and input, and fc1's output
-    narrow = sum(t().nbytes for t in saved if t().dtype == torch.uint8)
-    assert narrow <= (0.58 if "fp4" in make_recipe.base else 1.04) * (1024 * (128 + 512) + 2 * 128 * 512)
-    assert y.grad_fn is not None
+    wide = [t.shape for t in saved if t.dtype == torch.bfloat16 and not isinstance(t, nn.Parameter)]
+    assert wide == [(tokens, 128), (tokens, ffn)]  # the norm's input and fc1's output
+    codes = tokens * ffn + (0 if tokens >= 1024 else tokens * 128 + 2 * 128 * ffn)  # a large layer remakes the rest
+    bytes_each = 0.58 if "fp4" in make_recipe.base else 1.04
+    assert sum(t.nbytes for t in saved if t.dtype == torch.uint8) <= bytes_each * codes
 
 
 def test_state_dicts_have_transformer_engines_keys_and_shapes():

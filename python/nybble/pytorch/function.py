@@ -50,6 +50,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, how: tuple[LayerState, Call | None, Form, Operands], *_: Tensor | None) -> Any:
         state, call, form, operands = how
+        if call is not None and (form.norm or form.input_activation):
+            call, form = passes.with_remaking(call, form, operands)
         targets = operands.weights if form.accumulates or form.defers else ()
         if form.accumulates:
             state.weight_gradients.expect(form, targets)
@@ -160,7 +162,14 @@ def linear(
         has_options = (
             accumulate or defer or norm or activation or m_splits is not None or is_first_microbatch is not None
         )
-        if how and fuses and not has_options and inp is x and type(weight) in _PLAIN_TYPES and not how.is_recompute:
+        if (
+            how
+            and fuses
+            and not has_options
+            and type(x) is not Activated
+            and type(weight) in _PLAIN_TYPES
+            and not how.is_recompute
+        ):
             if grad_enabled:
                 return bare.BareLinear.apply(x, weight, bias, (state, how, out_dtype))
             return bare.forward(how, out_dtype, inp, weights[0], bias, False, False)[0]

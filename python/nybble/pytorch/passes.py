@@ -37,6 +37,28 @@ Saved = tuple[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]]
 Kept = tuple[tuple[int, int], Layout, Sequence[torch.Size]]
 """Where the parts of `Saved` meet, the layout, and the weights' shapes."""
 
+MIN_REUSE_TO_REMAKE = 1024
+"""Quantizing a value again costs a few percent at most if a product multiplies it by this many others."""
+
+
+def with_remaking(call: Call, form: Form, operands: Operands) -> tuple[Call, Form]:
+    """Has a fused layer keep no quantized copy that is cheap to make again from what stays in memory anyway.
+
+    The copies have the same bits either way. A GPU's products are too fast for this to pay for a weight.
+    """
+    x, tokens = operands.x, operands.tokens
+    if tokens is not None or not form.needs_input_grad or call.plan.stochastic_forward:
+        return call, form
+    rows = matrix_shape(operands.weights, tokens)[0]
+    remakes_input = form.norm is not None and form.needs_weight_grad and rows >= MIN_REUSE_TO_REMAKE
+    has_copy = bool(operands.codes) or form.is_first_microbatch is not None
+    remakes_weight = x.is_cpu and not has_copy and x.shape[:-1].numel() >= MIN_REUSE_TO_REMAKE
+    if not (remakes_input or remakes_weight):
+        return call, form
+    if call.scale is not None:  # delayed scaling moves it on before the backward pass
+        call = call._replace(scale=call.scale.clone())
+    return call, form._replace(remakes_input=remakes_input, remakes_weight=remakes_weight)
+
 
 def forward(state: LayerState, call: Call | None, form: Form, operands: Operands) -> Made:
     if call is None or not call.plan.quantizes:
@@ -47,8 +69,8 @@ def forward(state: LayerState, call: Call | None, form: Form, operands: Operands
     plan, scale, history, is_recompute = call
     x, weights, bias, norm_weight, norm_bias, codes, tokens = operands
     out_dtype, needs_input_grad, needs_weight_grad, is_first_microbatch, norm, activation = form[:6]
-    if not plan.quantizes_backward:
-        needs_input_grad = needs_weight_grad = False
+    needs_input_grad &= plan.quantizes_backward and not form.remakes_weight
+    needs_weight_grad &= plan.quantizes_backward and not form.remakes_input
     seed = draw_seed(x) if plan.stochastic_forward else 0
     if bias is not None and x.is_cuda and out_dtype is not None:
         bias = bias.to(dtype_called(out_dtype))  # as `torch.autocast` would, and so that cuBLASLt can add it
@@ -88,6 +110,10 @@ def keep(ctx: Any, form: Form, is_quantized: bool, operands: Operands, made: Mad
         saved_weights = weights if form.needs_input_grad else ()
     elif codes and form.needs_input_grad:
         saved_weights = codes
+    elif form.remakes_weight:
+        saved_weights = weights
+    if form.remakes_input:
+        saved_inputs = (norm_bias,)  # type: ignore[assignment]  # the rest of the norm is among the extras
     if form.output_activation:
         extras = (y, *extras)
     input_dtype, norm_dtypes = TYPE_NAMES[x.dtype], (None, None)
@@ -144,6 +170,12 @@ def backward(
     extras, inputs, weights = saved
     if form.stored_as:
         weights = [gemm_buffer(plan, stored, form.stored_as, layout[:2], columnwise=True) for stored in weights]
+    elif form.remakes_weight:
+        weights = [_core.remake_saved(plan.native, matrices_of(weights, None)[0], None, None, call.scale)]
+    if form.norm and form.remakes_input:
+        inputs = [
+            _core.remake_saved(plan.native, extras[0], (*form.norm, extras[2], inputs[0]), form.out_dtype, call.scale)
+        ]
     norm = ((*form.norm, extras[2], None), extras[0], extras[1]) if form.norm and weights else None
     activation = form.output_activation and (form.output_activation, extras[-1])
     dx, biases, norm_weight, norm_bias, dws = quantized_backward(

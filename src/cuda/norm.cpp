@@ -8,7 +8,7 @@
 namespace nybble::cuda {
 namespace {
 
-constexpr Index kBackwardBlocks = 512;     // fills the largest chips once; more would only add sums
+constexpr Index kBackwardBlocks = 384;     // fills an H100 once; more would only add sums
 constexpr Index kMostSumBytes = 96 << 10;  // of shared memory, which every supported chip gives one block
 
 NormConfig config_of(const TensorView& x, const Norm& norm) {

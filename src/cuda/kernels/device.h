@@ -21,6 +21,14 @@
   }
 #endif
 
+/// Limits the unrolling of the next loop, where more would run out of registers.
+#ifdef __CUDACC__
+#define NYBBLE_PRAGMA(text) _Pragma(#text)
+#define NYBBLE_UNROLL_BY(count) NYBBLE_PRAGMA(unroll(count))
+#else
+#define NYBBLE_UNROLL_BY(count)
+#endif
+
 #ifdef __CUDA_ARCH__
 #define NYBBLE_SM __CUDA_ARCH__
 #else

@@ -7,14 +7,14 @@
 namespace nybble::cuda {
 
 template <>
-inline constexpr int kResidentBlocks<NormBackwardConfig> = 4;
+inline constexpr int kResidentBlocks<NormBackwardConfig> = 3;
 
 template <NormBackwardConfig kConfig>
 class NormDerivative {
   static constexpr NormConfig kNorm = kConfig.norm;
   static constexpr bool kWhole = kConfig.aligned != 0;
   static constexpr int kSums = kConfig.sums_weight + kConfig.sums_bias;
-  using Group = RowGroup<kConfig.lanes>;
+  using Group = RowGroup<kConfig.lanes, kWhole>;
   using Sums = Octet<kFloat32>;
 
  public:

@@ -3,16 +3,10 @@
 
 #include "cuda/kernels/sources.h"
 
-#ifdef __CUDACC__
-#define NYBBLE_UNROLL_TWICE _Pragma("unroll 2")
-#else
-#define NYBBLE_UNROLL_TWICE
-#endif
-
 namespace nybble::cuda {
 
 /// The threads that share a row: part of a warp, or the whole block.
-template <int kLanes>
+template <int kLanes, bool kWhole>
 struct RowGroup {
   static_assert(kLanes <= kWarp || kLanes == kThreads);
   static constexpr int kPerBlock = kThreads / kLanes;
@@ -23,7 +17,7 @@ struct RowGroup {
   /// Calls `body(col)` for this thread's octets.
   template <class Body>
   static NYBBLE_DEVICE void for_each_octet(i64 cols, Body body) {
-    NYBBLE_UNROLL_TWICE
+    NYBBLE_UNROLL_BY(kWhole ? 2 : 1)
     for (i64 col = thread_index() % kLanes * kOctet; col < cols; col += kLanes * kOctet) {
       body(col);
     }
@@ -69,8 +63,8 @@ struct RowGroup {
 /// The sum of `term(x)` over a row.
 template <NormRowsConfig kConfig, class Term>
 NYBBLE_DEVICE float sum_over_row(const PlainView& x, i64 row, Term term) {
-  using Group = RowGroup<kConfig.lanes>;
   constexpr bool kWhole = kConfig.aligned != 0;
+  using Group = RowGroup<kConfig.lanes, kWhole>;
   float total[] = {0};
   Group::for_each_octet(x.cols, [&](i64 col) {
     const auto octet = Octet<kConfig.norm.x_dtype>::template load<kWhole>(x, row, col);
@@ -85,9 +79,9 @@ NYBBLE_DEVICE float sum_over_row(const PlainView& x, i64 row, Term term) {
 
 template <NormRowsConfig kConfig>
 NYBBLE_DEVICE void norm_rows(const NormRowsConfig::Arguments& arguments) {
-  using Group = RowGroup<kConfig.lanes>;
   constexpr NormConfig kNorm = kConfig.norm;
   constexpr bool kWhole = kConfig.aligned != 0;
+  using Group = RowGroup<kConfig.lanes, kWhole>;
   const NormArguments& in = arguments.norm;
   // A group past the last row repeats it and stores nothing, because sums need every thread.
   const bool active = Group::index() < in.x.rows;

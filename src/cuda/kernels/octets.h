@@ -1,5 +1,5 @@
-// Eight neighbouring values as they lie in memory. Loading them is apart from widening them, so that a thread can have
-// several loads in flight.
+// Eight neighbouring values of a matrix with contiguous columns, as they lie in memory. Loading them is apart from
+// widening them, so that a thread can have several loads in flight.
 #pragma once
 
 #include "cuda/kernels/fused_arguments.h"
@@ -12,22 +12,28 @@ using Floats = float[kOctet];
 /// With `kWhole`, the caller knows that all eight are inside the matrix and aligned. One of type kAbsent is empty.
 template <int kDType>
 struct Octet {
-  static constexpr int kChunks = kDType == kFloat32 ? 2 : 1;
+  static constexpr int kBytes = element_bytes(kDType);
+  static constexpr int kChunks = kOctet * kBytes / 16;
   Chunk chunks[kChunks];
 
   /// Whether `kWhole` holds at column `col` of every row.
   static NYBBLE_DEVICE bool is_whole(const PlainView& x, i64 col) {
-    return kDType == kAbsent || (col + kOctet <= x.cols && is_aligned(address_of<kDType>(x, 0, col)) &&
-                                 (x.rows == 1 || x.row_stride * element_bytes(kDType) % 16 == 0));
+    return kDType == kAbsent || (col + kOctet <= x.cols && is_aligned(first_byte(x, 0, col)) &&
+                                 (x.rows == 1 || x.row_stride * kBytes % 16 == 0));
   }
 
-  /// Gives zeros outside the matrix.
+  /// Gives zeros past the end of the row.
   template <bool kWhole>
   static NYBBLE_DEVICE Octet load(const PlainView& x, i64 row, i64 col) {
     Octet octet{};
     NYBBLE_UNROLL
-    for (int c = 0; c < kChunks && kDType != kAbsent; ++c) {
-      octet.chunks[c] = kWhole ? whole_at(x, row, col)[c] : load_chunk<kDType>(x, row, col + c * (kOctet / kChunks));
+    for (int i = 0; i < (kWhole ? kChunks : kOctet) && kDType != kAbsent; ++i) {
+      if constexpr (kWhole) {
+        octet.chunks[i] = reinterpret_cast<const Chunk*>(first_byte(x, row, col))[i];
+      } else if (col + i < x.cols) {
+        octet.chunks[i * kBytes / 16].words[i * kBytes / 4 % 4] |=
+            load_bits<kDType>(first_byte(x, row, col) + i * kBytes) << (i * kBytes % 4 * 8);
+      }
     }
     return octet;
   }
@@ -55,16 +61,16 @@ struct Octet {
     NYBBLE_UNROLL
     for (int i = 0; i < (kWhole ? kChunks : kOctet); ++i) {
       if constexpr (kWhole) {
-        whole_at(out, row, col)[i] = chunks[i];
+        reinterpret_cast<Chunk*>(first_byte(out, row, col))[i] = chunks[i];
       } else if (col + i < out.cols) {
-        store_value<kDType>(out, row, col + i, (*this)[i]);
+        store_value<kDType>({first_byte(out, row, col), 1, kOctet, 0, 1}, 0, i, (*this)[i]);
       }
     }
   }
 
  private:
-  static NYBBLE_DEVICE Chunk* whole_at(const PlainView& x, i64 row, i64 col) {
-    return reinterpret_cast<Chunk*>(static_cast<u8*>(x.data) + (row * x.row_stride + col) * element_bytes(kDType));
+  static NYBBLE_DEVICE u8* first_byte(const PlainView& x, i64 row, i64 col) {
+    return static_cast<u8*>(x.data) + (row * x.row_stride + col) * kBytes;
   }
 };
 

@@ -21,6 +21,7 @@ NYBBLE_DEVICE void fill_columns(const Source& source, const PlainView& out, cons
   constexpr int kBatch = kWhole ? (kFetchedBytes <= 48 ? 4 : 2) : 1;  // rows in flight
   const int octet = thread_index() % kOctetsPerRow;
   const i64 col = tile.col + octet * kOctet;
+  NYBBLE_UNROLL_BY(1)
   for (int first = thread_index() / kOctetsPerRow; first < kTile; first += kBatch * kRowStep) {
     typename Source::Fetched fetched[kBatch];
     NYBBLE_UNROLL

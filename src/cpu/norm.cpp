@@ -17,18 +17,29 @@ HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 namespace {
 
+using BFloat16s = hn::Vec<hn::ScalableTag<BFloat16>>;
+
 struct Statistics {
   float mean;
   float factor;
 };
 
-/// A sum along a row, in two halves that take turns so that neither waits for its last addition.
+/// A sum along a row, in parts that take turns so that none waits for its last addition.
 class Total {
  public:
   HWY_INLINE Total() : resting_(pair_of(0)), latest_(pair_of(0)) {}
 
   HWY_INLINE void add(Pair x) { take(resting_ + x); }
   HWY_INLINE void add_product(Pair a, Pair b) { take(mul_add(a, b, resting_)); }
+
+  /// One instruction where the processor multiplies bfloat16.
+  HWY_INLINE void add_products(BFloat16s a, BFloat16s b) {
+    F32s second = hn::Zero(kF32);
+    const F32s first = hn::ReorderWidenMulAccumulate(kF32, a, b, resting_.low, second);
+    const F32s sum = hn::RearrangeToOddPlusEven(first, second);
+    resting_ = {resting_.high, latest_.low};
+    latest_ = {latest_.high, sum};
+  }
 
   [[nodiscard]] HWY_INLINE float value() const {
     const Pair both = resting_ + latest_;
@@ -44,6 +55,44 @@ class Total {
   Pair resting_;
   Pair latest_;
 };
+
+struct Moments {
+  float sum;
+  float squares;
+};
+
+/// Leaves `sum` at 0 unless `kSums`.
+template <bool kSums>
+HWY_INLINE Moments moments_of(Row x, Index cols) {
+  Total sum;
+  Total squares;
+  Index col = 0;
+  for (const Index whole = all_bfloat16(x) ? cols / kPair * kPair : 0; col < whole; col += kPair) {
+    const hn::ScalableTag<BFloat16> tag;
+    const auto values = hn::LoadU(tag, x.at<BFloat16>(col));
+    if constexpr (kSums) {
+      sum.add_products(values, hn::BitCast(tag, hn::Set(kU16, numerics::to_bfloat16(1))));
+    }
+    squares.add_products(values, values);
+  }
+  for (; col < cols; col += kPair) {
+    const Pair values = AnyPlace{col, cols - col}.load(x);
+    if constexpr (kSums) {
+      sum.add(values);
+    }
+    squares.add_product(values, values);
+  }
+  return {kSums ? sum.value() : 0, squares.value()};
+}
+
+HWY_NOINLINE float squares_about(float mean, Row x, Index cols) {
+  Total total;
+  for_each_pair(cols, all_bfloat16(x), [&](auto place) NYBBLE_LAMBDA {
+    const Pair centered = place.inside(place.load(x) - pair_of(mean));
+    total.add_product(centered, centered);
+  });
+  return total.value();
+}
 
 /// `offset + parameter` in float32, padded to whole pairs. Adding -0 changes nothing, not even a sign.
 Tensor widened(const Context& ctx, const std::optional<TensorView>& parameter, Index cols, float offset) {
@@ -77,14 +126,17 @@ class NormProducer final : public Producer {
         bias_(kShifted ? widened(ctx, norm.bias, x.cols, -0.0F) : Tensor{}),
         statistics_(statistics) {}
 
-  // Two loops, so that one row's last additions overlap the next row's first.
   void start_rows(Index first, Index count) const override {
-    for (Index row = first; row < first + count; ++row) {
-      statistics_[row].mean = kind_ == NormKind::kLayer ? mean_of(Row(x_, row)) : 0;
-    }
     const float divisor = norm_divisor(kind_, x_.cols);
     for (Index row = first; row < first + count; ++row) {
-      statistics_[row].factor = 1 / std::sqrt(squares_of(Row(x_, row), statistics_[row].mean) / divisor + eps_);
+      const Row x(x_, row);
+      const auto [sum, squares] =
+          kind_ == NormKind::kLayer ? moments_of<true>(x, x_.cols) : moments_of<false>(x, x_.cols);
+      const float mean = sum / divisor;
+      // Taking the mean's share out afterwards loses a bit at most, unless that is the greater share.
+      const bool cancels = mean != 0 && !(2 * mean * sum <= squares && numerics::is_finite(squares));
+      const float spread = cancels ? squares_about(mean, x, x_.cols) : squares - mean * sum;
+      statistics_[row] = {mean, 1 / std::sqrt(spread / divisor + eps_)};
     }
   }
 
@@ -127,21 +179,6 @@ class NormProducer final : public Producer {
                     Row(y, i));
       }
     });
-  }
-
-  [[nodiscard]] HWY_INLINE float mean_of(Row x) const {
-    Total total;
-    for_each_pair(x_.cols, all_bfloat16(x), [&](auto place) NYBBLE_LAMBDA { total.add(place.load(x)); });
-    return total.value() / static_cast<float>(x_.cols);
-  }
-
-  [[nodiscard]] HWY_INLINE float squares_of(Row x, float mean) const {
-    Total total;
-    for_each_pair(x_.cols, all_bfloat16(x), [&](auto place) NYBBLE_LAMBDA {
-      const Pair centered = kShifted ? place.inside(place.load(x) - pair_of(mean)) : place.load(x);
-      total.add_product(centered, centered);
-    });
-    return total.value();
   }
 
   Matrix x_;

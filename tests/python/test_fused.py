@@ -98,10 +98,14 @@ def test_a_norm_adds_other_gradients_and_mixes_types(target):
     assert_rounded(gradients.weight, dw, torch.float16, noise=2e-5)
 
 
-def test_a_large_mean_does_not_cancel_the_variance(target):
-    x = torch.randn(4, 1000) + 1e4
+@pytest.mark.parametrize(("dtype", "mean"), [(torch.float32, 1e4), (torch.bfloat16, 100), (torch.bfloat16, 0.9)])
+def test_a_large_mean_does_not_cancel_the_variance(target, dtype, mean):
+    x = (torch.randn(4, 1000) + mean).to(dtype)
+    x[3] *= 2.0**53  # whose squares may overflow, though those about the mean do not
 
-    torch.testing.assert_close(fused.norm(x)[0].plain.double(), norm_model(x.double()), rtol=0, atol=5e-3)
+    factors = fused.norm(x, eps=0)[1][:, 1]
+
+    torch.testing.assert_close(factors.double(), 1 / x.double().std(-1, correction=0), rtol=2e-6, atol=0)
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf])

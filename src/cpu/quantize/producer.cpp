@@ -59,8 +59,7 @@ class Production {
       : ctx_(ctx),
         producer_(producer),
         traits_(producer != nullptr ? producer->traits() : Producer::Traits{}),
-        to_(destination),
-        halves_(traits_.twin_halves ? 2 : 1) {
+        to_(destination) {
     if (const CopiesToFill copies = to_.copies(); !copies.empty()) {
       quantizer_.emplace(ctx, copies, to_.options, traits_.twin_halves ? TileWidth::kWide : TileWidth::kWholeRows);
       needs_ = quantizer_->needs();
@@ -68,16 +67,17 @@ class Production {
     if (to_.outputs.row_sum) {
       sums_.emplace(ctx, to_.rows, to_.cols);
     }
+    if (traits_.twin_halves && to_.cols / 2 % needs_.cols == 0) {
+      halves_ = 2;
+    } else if (traits_.twin_halves) {
+      needs_.whole_rows = true;  // because the right half starts inside a block
+    }
     if (traits_.least_rows * to_.cols > kTileElements) {
       needs_.rows = std::max(needs_.rows, traits_.least_rows);
     }
   }
 
   [[nodiscard]] bool needs_measuring() const { return quantizer_ && quantizer_->needs_measuring(); }
-  /// Whether a right half would start inside a block.
-  [[nodiscard]] bool splits_blocks() const {
-    return traits_.twin_halves && (quantizer_ || sums_) && to_.cols / 2 % needs_.cols != 0;
-  }
 
   /// Tiles go to `stored`, or else to scratch.
   void run(const std::optional<Matrix>& stored) const {
@@ -99,7 +99,8 @@ class Production {
     const Index tile_bytes = stored ? 0 : (tiling.rows + 1) * tiling.cols * size_of(to_.dtype);
     const Index workspace_bytes = quantizer_ ? quantizer_->workspace_bytes(tiling.rows, tiling.cols) : 0;
     const double cycles = traits_.cycles_per_element + (quantizer_ ? kQuantizerCycles : 0);
-    const int threads = threads_for(ctx_, cycles * static_cast<double>(to_.rows * to_.cols));
+    const auto threads = static_cast<int>(
+        std::min<Index>(threads_for(ctx_, cycles * static_cast<double>(to_.rows * to_.cols)), tasks.count()));
     const Scratch scratch(ctx_, threads, halves_ * tile_bytes + workspace_bytes);
 
     parallel_for(threads, tasks.count(), [&](Index task, int thread) {
@@ -109,20 +110,27 @@ class Production {
                         : Matrix{scratch.of(thread) + half * tile_bytes, to_.dtype, region.rows + 1, region.cols,
                                  tiling.cols};
         };
-        if (producer_ != nullptr) {
-          if (first && region.col == 0) {
-            producer_->start_rows(region.row, region.rows);
-          }
-          producer_->fill(region, {place(0), place(halves_ - 1)}, next);
-        }
-        const Lookahead ahead =
-            stored && producer_ == nullptr ? lookahead_at(*stored, next) : producer_->lookahead(region);
+        const Lookahead ahead = producer_ != nullptr ? fill(region, {place(0), place(halves_ - 1)}, next, first)
+                                                     : lookahead_at(*stored, next);  // NOLINT(*-optional-access)
         for (Index half = 0; half < halves_; ++half) {
           hand_on({place(half), in_half(region, half), in_half(next, half), ahead}, first,
                   scratch.of(thread) + halves_ * tile_bytes);
         }
       });
     });
+  }
+
+  /// Returns what the quantizer should prefetch.
+  [[nodiscard]] Lookahead fill(Region region, Producer::Tiles tiles, Region next, bool first) const {
+    if (first && region.col == 0) {
+      producer_->start_rows(region.row, region.rows);
+    }
+    if (traits_.twin_halves && halves_ == 1) {
+      region.cols /= 2;
+      tiles.right = corner_of(tiles.left, {.col = region.cols});
+    }
+    producer_->fill(region, tiles, next);
+    return producer_->lookahead(region);
   }
 
   [[nodiscard]] Region in_half(Region region, Index half) const {
@@ -143,7 +151,7 @@ class Production {
   const Producer* producer_;
   Producer::Traits traits_;
   const Destination& to_;
-  Index halves_;
+  Index halves_ = 1;  // of the matrix, each of which gives the quantizer tiles of its own
   TileNeeds needs_;
   std::optional<TileQuantizer> quantizer_;
   std::optional<RowSums> sums_;
@@ -154,17 +162,10 @@ class Production {
 void produce(const Context& ctx, const Producer& producer, const Destination& destination) {
   const Production production(ctx, &producer, destination);
   std::optional<Tensor> plain = destination.outputs.plain;
-  if (!plain && (production.splits_blocks() || (production.needs_measuring() && !producer.traits().cheap))) {
+  if (!plain && production.needs_measuring() && !producer.traits().cheap) {
     plain = ctx.empty({destination.rows, destination.cols}, destination.dtype);
   }
-  if (!plain) {
-    production.run(std::nullopt);
-  } else if (production.splits_blocks()) {
-    Production(ctx, &producer, {{}, destination.dtype, destination.rows, destination.cols}).run(matrix_of(*plain));
-    consume(ctx, matrix_of(*plain), destination);
-  } else {
-    production.run(matrix_of(*plain));
-  }
+  production.run(plain ? std::optional(matrix_of(*plain)) : std::nullopt);
 }
 
 void consume(const Context& ctx, const Matrix& values, const Destination& destination) {

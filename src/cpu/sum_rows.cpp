@@ -16,6 +16,10 @@ HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 namespace {
 
+/// The processor's own prefetcher loses track of several short rows that are read side by side.
+constexpr Index kShortRow = 512;
+constexpr Index kRowsAhead = 16;
+
 template <Index kRows>
 HWY_INLINE void add_rows(const Matrix x, Index first, Index cols, float* HWY_RESTRICT sums) {
   for_each_pair(cols, all_bfloat16(x), [&](auto place) NYBBLE_LAMBDA {
@@ -23,6 +27,9 @@ HWY_INLINE void add_rows(const Matrix x, Index first, Index cols, float* HWY_RES
 #pragma GCC unroll 8
     for (Index i = 0; i < kRows; ++i) {
       sum = sum + place.load(Row(x, first + i));
+      if (x.row_stride <= kShortRow) {
+        place.prefetch(Row(x, first + i + kRowsAhead));
+      }
     }
     store_pair(sum, sums + place.col);
   });

@@ -63,8 +63,8 @@ inline void raise_atomically(float* amax, float value) {
   }
 }
 
-/// The amax of `rows` whole rows, from `first_row` on.
-template <class T>
+/// The amax of `rows` whole rows, from `first_row` on. With `kPrefetch` it fetches the next tile meanwhile.
+template <bool kPrefetch = false, class T>
 float rows_amax(const Tile<T>& tile, Index first_row, Index rows) {
   using M = Magnitudes<T>;
   U32s even = hn::Zero(kU32);
@@ -73,6 +73,9 @@ float rows_amax(const Tile<T>& tile, Index first_row, Index rows) {
     const T* x = tile.row(row);
     Index col = 0;
     for (; col + 2 * M::kPerVector <= tile.region.cols; col += 2 * M::kPerVector) {
+      for (Index line = 0; kPrefetch && line < 2 * HWY_MAX_BYTES; line += 64) {
+        __builtin_prefetch(tile.next.data + row * tile.next.row_bytes + col * tile.next.element_bytes + line);
+      }
       even = M::max(even, M::load(x + col));
       odd = M::max(odd, M::load(x + col + M::kPerVector));
     }
@@ -165,7 +168,7 @@ template <class T>
 void measure(const Tile<T>& tile, const WideAmax& request, const TileWorkspace& workspace) {
   const Region& region = tile.region;
   if (!request.per_line) {
-    raise_atomically(request.out, rows_amax(tile, 0, region.rows));
+    raise_atomically(request.out, rows_amax<true>(tile, 0, region.rows));
   } else if (request.axis == Axis::kRow) {
     for (Index row = 0; row < region.rows; ++row) {
       raise_atomically(request.out + region.row + row, rows_amax(tile, row, 1));

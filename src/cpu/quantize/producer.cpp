@@ -130,7 +130,7 @@ class Production {
       tiles.right = corner_of(tiles.left, {.col = region.cols});
     }
     producer_->fill(region, tiles, next);
-    return producer_->lookahead(region);
+    return first && needs_measuring() ? Lookahead{} : producer_->lookahead(region);  // too short a step to hide it
   }
 
   [[nodiscard]] Region in_half(Region region, Index half) const {

@@ -35,7 +35,7 @@ class Producer {
   virtual void start_rows(Index /*first*/, Index /*count*/) const {}
   /// `next` is the tile that this thread will probably take next.
   virtual void fill(Region region, const Tiles& out, Region next) const = 0;
-  /// What the quantizer should prefetch while it works on `region`.
+  /// What the quantizer should prefetch while it casts `region`.
   [[nodiscard]] virtual Lookahead lookahead(Region /*region*/) const { return {}; }
 
   [[nodiscard]] const Traits& traits() const { return traits_; }

@@ -31,19 +31,21 @@ HWY_INLINE Pair mul_add(Pair a, Pair b, Pair c) {
   return {hn::MulAdd(a.low, b.low, c.low), hn::MulAdd(a.high, b.high, c.high)};
 }
 
+/// Reads at most `count` values, and pads with zeros.
 template <class T>
-HWY_INLINE Pair load_pair(const T* x) {
+HWY_INLINE Pair load_pair(const T* x, Index count = kPair) {
 #if HWY_TARGET == HWY_AVX3_ZEN4
   if constexpr (hwy::IsSame<T, BFloat16>()) {  // one shuffle a vector, where widening and shifting take two
-    const __m512i words = _mm512_loadu_si512(x);
+    const U16s words = count >= kPair ? hn::LoadU(kU16, pointer_cast<const u16>(x))
+                                      : hn::LoadN(kU16, pointer_cast<const u16>(x), count);
     const auto spread = [&](u32 first) NYBBLE_LAMBDA {
       const U32s sources = hn::ShiftLeft<16>(hn::Iota(kU32, first));
-      return F32s{_mm512_castsi512_ps(_mm512_maskz_permutexvar_epi16(0xAAAAAAAA, sources.raw, words))};
+      return F32s{_mm512_castsi512_ps(_mm512_maskz_permutexvar_epi16(0xAAAAAAAA, sources.raw, words.raw))};
     };
     return {spread(0), spread(kLanes)};
   }
 #endif
-  return {load_floats(x), load_floats(x + kLanes)};
+  return {load_floats(x, count), load_floats(x + kLanes, count - kLanes)};
 }
 
 /// Writes at most `count` values. Subnormal bfloat16 may become zero.
@@ -93,7 +95,8 @@ struct AnyPlace {
 
   [[nodiscard]] HWY_INLINE Pair load(Row x) const {
     if (HWY_UNLIKELY(count < kPair)) {
-      return load_last(x, col, count);
+      return kInlineTail && x.dtype == DType::kBFloat16 ? load_pair(x.at<BFloat16>(col), count)
+                                                        : load_last(x, col, count);
     }
     Pair values;
     with_element_type(x.dtype, [&]<class T>(T*) NYBBLE_LAMBDA { values = load_pair(x.at<T>(col)); });
@@ -102,7 +105,8 @@ struct AnyPlace {
 
   HWY_INLINE void store(Pair values, Row out) const {
     if (HWY_UNLIKELY(count < kPair)) {
-      store_last(values.low, values.high, out, col, count);
+      kInlineTail&& out.dtype == DType::kBFloat16 ? store_pair(values, out.at<BFloat16>(col), count)
+                                                  : store_last(values.low, values.high, out, col, count);
       return;
     }
     with_element_type(out.dtype, [&]<class T>(T*) NYBBLE_LAMBDA { store_pair(values, out.at<T>(col)); });
@@ -124,11 +128,12 @@ struct AnyPlace {
   }
 
  private:
+  /// Where the last bfloat16 of a row take one masked instruction. Any other tail is too much code to repeat.
+  static constexpr bool kInlineTail = HWY_TARGET == HWY_AVX3_ZEN4;
+
   static HWY_NOINLINE Pair load_last(Row x, Index col, Index count) {
     Pair values;
-    with_element_type(x.dtype, [&]<class T>(T*) NYBBLE_LAMBDA {
-      values = {load_floats(x.at<T>(col), count), load_floats(x.at<T>(col + kLanes), count - kLanes)};
-    });
+    with_element_type(x.dtype, [&]<class T>(T*) NYBBLE_LAMBDA { values = load_pair(x.at<T>(col), count); });
     return values;
   }
 

@@ -153,8 +153,9 @@ void TileQuantizer::finish_measuring() const {
     if (q->global) {
       const DefaultFloatMode mode;
       const numerics::Nvfp4Rule rule = q->scheme.two_level_rule();
+      const GlobalForm form = q->global->form;
       for (float& value : std::span(q->global->values.as<float>(), q->global->values.count())) {
-        value = numerics::stored_global(rule, value, q->global->form);
+        value = numerics::stored_global(rule, value, form);
       }
     }
   }

@@ -38,6 +38,19 @@ class Division {
   int threads_;
 };
 
+/// Calls `body(index, next, thread)` for each index from `first` to `end`. A thread claims `next` before it needs it.
+template <class Body>
+void for_each_with_next(int threads, Index first, Index end, const Body& body) {
+  const Index run = std::max<Index>((end - first) / (Index{64} * threads), 1);
+  std::atomic<Index> unclaimed = first + threads * run;
+  parallel_for(threads, first < end ? threads : 0, [&](Index worker, int thread) {
+    for (Index i = first + worker * run, next = 0; i < end; i = next) {
+      next = (i + 1 - first) % run != 0 ? i + 1 : unclaimed.fetch_add(run);
+      body(i, next, thread);
+    }
+  });
+}
+
 void run_many(const Context& ctx, const GemmCall& call, const Schedule& wish, const TileQuantizer* quantizer) {
   const Division division(ctx, call, wish);
   std::vector<std::pair<double, const GemmJob*>> jobs;
@@ -46,25 +59,39 @@ void run_many(const Context& ctx, const GemmCall& call, const Schedule& wish, co
       jobs.emplace_back(-work, &job);
     }
   }
-  std::ranges::sort(jobs);
-  std::vector<std::optional<CpuProduct>> products(jobs.size());
-  parallel_for(division.threads(), std::ssize(jobs), [&](Index i, int) {  // planning reads every scale
-    products[i].emplace(call, *jobs[i].second, wish, division.threads_of(*jobs[i].second), quantizer);
+  if (!std::ranges::is_sorted(jobs)) {
+    std::ranges::sort(jobs);
+  }
+
+  // Neighbours that are alike share a plan.
+  std::vector<Index> plan_of(jobs.size());
+  std::vector<const GemmJob*> planned;
+  for (std::size_t i = 0; i < jobs.size(); ++i) {
+    if (planned.empty() || !CpuProduct::is_alike(*planned.back(), *jobs[i].second)) {
+      planned.push_back(jobs[i].second);
+    }
+    plan_of[i] = std::ssize(planned) - 1;
+  }
+  std::vector<std::optional<CpuProduct>> plans(planned.size());
+  parallel_for(division.threads(), std::ssize(plans), [&](Index i, int) {  // planning reads every scale
+    plans[i].emplace(call, *planned[i], wish, division.threads_of(*planned[i]), quantizer);
   });
 
-  // NOLINTBEGIN(bugprone-unchecked-optional-access)
+  const auto plan = [&](Index i) -> const CpuProduct& { return *plans[plan_of[i]]; };  // NOLINT(*-optional-access)
+  const Index count = std::ssize(jobs);
   Index shared = 0;
-  for (; shared < std::ssize(products) && products[shared]->schedule().threads > 1; ++shared) {
-    products[shared]->run(Scratch(ctx, 1, products[shared]->scratch_bytes()).of(0));
+  for (; shared < count && plan(shared).schedule().threads > 1; ++shared) {
+    CpuProduct(plan(shared), *jobs[shared].second).run(Scratch(ctx, 1, plan(shared).scratch_bytes()).of(0));
   }
-  const std::span rest = std::span(products).subspan(shared);
   Index bytes = 0;
-  for (const std::optional<CpuProduct>& product : rest) {
-    bytes = std::max(bytes, product->scratch_bytes());
+  for (Index i = shared; i < count; ++i) {
+    bytes = std::max(bytes, plan(i).scratch_bytes());
   }
   const Scratch scratch(ctx, division.threads(), bytes);
-  parallel_for(division.threads(), std::ssize(rest), [&](Index i, int thread) { rest[i]->run(scratch.of(thread)); });
-  // NOLINTEND(bugprone-unchecked-optional-access)
+  for_each_with_next(division.threads(), shared, count, [&](Index i, Index next, int thread) {
+    const Ahead following = next < count ? plan(next).first_read(*jobs[next].second) : Ahead{};
+    CpuProduct(plan(i), *jobs[i].second, following).run(scratch.of(thread));
+  });
 }
 
 }  // namespace

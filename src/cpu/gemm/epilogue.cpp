@@ -8,153 +8,178 @@
 
 #include "cpu/gemm/families-inl.h"
 #include "cpu/simd/activation-inl.h"
+#include "cpu/simd/pairs-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 namespace {
 
-class Tile {
+/// One column of vectors of a matrix, from the top of a tile down.
+class Column {
  public:
-  Tile(float* values, Index panel_floats, Region region)
-      : values_(values), panel_floats_(panel_floats), region_(region) {}
+  Column() = default;
+  Column(const Matrix& x, Index row, Index col)
+      : first_(x.at(row, col)), stride_(x.row_stride * size_of(x.dtype)), col_stride_(x.col_stride), dtype_(x.dtype) {}
 
-  /// Calls `body(value, row, col)` for each vector, with its place in the output.
-  template <class Body>
-  HWY_INLINE void for_each(const Body& body) const {
-    const Region region = region_;  // in registers, whatever the body stores to
-    float* panel = values_;
-    for (Index col = region.col; col < region.col + region.cols; col += kLanes, panel += panel_floats_) {
-      for (Index r = 0; r < region.rows; ++r) {
-        body(*pointer_cast<F32s>(panel + r * kLanes), region.row + r, col);
-      }
+  [[nodiscard]] bool exists() const { return first_ != nullptr; }
+
+  /// With `kWhole`, its vectors are whole and contiguous.
+  template <bool kWhole>
+  [[nodiscard]] HWY_INLINE F32s load(Index row, Index count) const {
+    if (!kWhole) {
+      return load_any(first_ + row * stride_, col_stride_, dtype_, count);
     }
+    F32s values;
+    with_element_type(dtype_, [&]<class T>(T*) NYBBLE_LAMBDA { values = load_floats(at<T>(row)); });
+    return values;
   }
 
-  /// Calls `body(value, loaded)` with the same elements of `x`.
-  template <class Body>
-  HWY_INLINE void combine(const Matrix x, const Body& body) const {
-    const Index end = this->end();
-    with_element_type(x.dtype, [&]<class T>(T*) HWY_ATTR {
-      for_each([&](F32s& value, Index row, Index col) HWY_ATTR {
-        const T* first = pointer_cast<const T>(x.data) + row * x.row_stride + col * x.col_stride;
-        T gathered[kLanes];
-        for (Index i = 0; HWY_UNLIKELY(x.col_stride != 1) && i < std::min(kLanes, end - col); ++i) {
-          gathered[i] = first[i * x.col_stride];
-        }
-        body(value, load_floats(x.col_stride == 1 ? first : gathered, end - col));
-      });
-    });
+  template <bool kWhole>
+  HWY_INLINE void store(F32s values, Index row, Index count) const {
+    if (!kWhole) {
+      store_any(values, first_ + row * stride_, col_stride_, dtype_, count);
+      return;
+    }
+    with_element_type(dtype_, [&]<class T>(T*) NYBBLE_LAMBDA { store_rounded(values, at<T>(row), kLanes); });
   }
 
-  /// Stores `convert(value, row, col)` of each vector.
-  template <class Convert>
-  HWY_INLINE void store(const Matrix out, const Convert& convert) const {
-    const Index end = this->end();
-    with_element_type(out.dtype, [&]<class T>(T*) HWY_ATTR {
-      for_each([&](F32s& value, Index row, Index col) HWY_ATTR {
-        T* first = pointer_cast<T>(out.data) + row * out.row_stride + col * out.col_stride;
-        T scattered[kLanes];
-        store_floats(convert(value, row, col), out.col_stride == 1 ? first : scattered, end - col);
-        for (Index i = 0; HWY_UNLIKELY(out.col_stride != 1) && i < std::min(kLanes, end - col); ++i) {
-          first[i * out.col_stride] = scattered[i];
-        }
-      });
-    });
+  template <class T>
+  static HWY_INLINE void store_rounded(F32s values, T* out, Index count) {
+#if HWY_TARGET == HWY_AVX3_ZEN4
+    constexpr int kSubnormal = 0x20;  // which the instruction would flush
+    if (hwy::IsSame<T, BFloat16>() && HWY_LIKELY(_mm512_fpclass_ps_mask(values.raw, kSubnormal) == 0)) {
+      store_up_to(hn::BitCast(kHalfU16, hn::DemoteTo(hn::Rebind<BFloat16, decltype(kF32)>(), values)), kHalfU16,
+                  pointer_cast<u16>(out), count);
+      return;
+    }
+#endif
+    store_floats(values, out, count);
   }
 
-  HWY_NOINLINE void store(const Matrix& out) const {
-    store(out, [](F32s value, Index, Index) HWY_ATTR { return value; });
+  template <class T>
+  [[nodiscard]] HWY_INLINE T* at(Index row) const {
+    return pointer_cast<T>(first_ + row * stride_);
   }
-
-  [[nodiscard]] Index end() const { return region_.col + region_.cols; }
-  [[nodiscard]] Index first_row() const { return region_.row; }
 
  private:
-  float* values_;
-  Index panel_floats_;
-  Region region_;
-};
-
-/// The scales of lines, and then the bias.
-struct Affine {
-  const float* row_factors;
-  const float* col_factors;
-  const float* bias;
-
-  [[nodiscard]] HWY_INLINE F32s factor(Index row, Index col) const {
-    return hn::Mul(hn::Set(kF32, row_factors[row]), hn::LoadU(kF32, col_factors + col));
-  }
-  HWY_INLINE F32s operator()(F32s sum, Index row, Index col) const {
-    return hn::MulAdd(sum, factor(row, col), hn::LoadU(kF32, bias + col));
-  }
-};
-
-void apply_activation(const Tile& tile, Activation activation) {
-  with_activation(activation, [&]<Activation kActivation>() HWY_ATTR {
-    tile.for_each([](F32s& z, Index, Index) HWY_ATTR { z = activate<kActivation>(z); });
-  });
-}
-
-HWY_NOINLINE F32s slope_of(Activation activation, F32s z) {
-  F32s slope;
-  with_activation(activation, [&]<Activation kActivation>() HWY_ATTR { slope = activation_slope<kActivation>(z); });
-  return slope;
-}
-
-void raise_amax(const Tile& tile, u32& amax) {
-  I32s largest = hn::Set(kI32, static_cast<std::int32_t>(amax));
-  tile.for_each([&](F32s y, Index, Index col) HWY_ATTR {
-    largest = hn::Max(largest, hn::BitCast(kI32, hn::IfThenElseZero(hn::FirstN(kF32, tile.end() - col), hn::Abs(y))));
-  });
-  amax = hn::ReduceMax(kI32, largest);
-}
-
-void sum_columns(const Tile& tile, float* sums) {
-  tile.for_each([&](F32s y, Index row, Index col) HWY_ATTR {
-    hn::StoreU(row == tile.first_row() ? y : hn::Add(y, hn::LoadU(kF32, sums + col)), kF32, sums + col);
-  });
-}
-
-HWY_NOINLINE void finish_fused(const Tile& tile, const Affine affine, const Epilogue& epilogue) {
-  if (const float* alphas = epilogue.alphas) {  // apart from the factors, whose product with it could underflow
-    tile.for_each([&](F32s& z, Index row, Index col) HWY_ATTR {
-      z = hn::MulAdd(hn::Mul(z, affine.factor(row, col)), hn::LoadU(kF32, alphas + col),
-                     hn::LoadU(kF32, affine.bias + col));
+  static HWY_NOINLINE F32s load_any(const std::byte* first, Index stride, DType dtype, Index count) {
+    F32s values;
+    with_element_type(dtype, [&]<class T>(T*) NYBBLE_LAMBDA {
+      T gathered[kLanes];
+      for (Index i = 0; stride != 1 && i < count; ++i) {
+        gathered[i] = pointer_cast<const T>(first)[i * stride];
+      }
+      values = load_floats(stride == 1 ? pointer_cast<const T>(first) : gathered, count);
     });
-  } else {
-    tile.for_each([&](F32s& z, Index row, Index col) HWY_ATTR { z = affine(z, row, col); });
+    return values;
   }
-  if (epilogue.c) {
-    const F32s beta = hn::Set(kF32, epilogue.beta);
-    tile.combine(*epilogue.c, [&](F32s& z, F32s c) HWY_ATTR { z = hn::MulAdd(beta, c, z); });
+
+  static HWY_NOINLINE void store_any(F32s values, std::byte* first, Index stride, DType dtype, Index count) {
+    with_element_type(dtype, [&]<class T>(T*) NYBBLE_LAMBDA {
+      T scattered[kLanes];
+      store_rounded(values, stride == 1 ? pointer_cast<T>(first) : scattered, count);
+      for (Index i = 0; stride != 1 && i < count; ++i) {
+        pointer_cast<T>(first)[i * stride] = scattered[i];
+      }
+    });
   }
-  if (epilogue.aux && epilogue.backward) {
-    tile.combine(*epilogue.aux, [&](F32s& z, F32s saved) HWY_ATTR { z *= slope_of(epilogue.activation, saved); });
-  } else {
-    if (epilogue.aux) {
-      tile.store(*epilogue.aux);
+
+  std::byte* first_ = nullptr;
+  Index stride_ = 0;
+  Index col_stride_ = 0;
+  DType dtype_ = DType::kFloat32;
+};
+
+/// One vector's columns of a tile.
+struct Piece {
+  const float* sums;
+  Index row;
+  Index rows;
+  Index col;
+  Index count;
+};
+
+template <class T>
+HWY_INLINE void finish_plain(Piece piece, const Epilogue& epilogue) {
+  const Column out(epilogue.out, piece.row, piece.col);
+  const float* row_factors = epilogue.row_factors + piece.row;
+  const F32s col_factors = hn::LoadU(kF32, epilogue.col_factors + piece.col);
+  const F32s bias = hn::LoadU(kF32, epilogue.bias + piece.col);
+  for (Index r = 0; r < piece.rows; ++r) {
+    const F32s factor = hn::Mul(hn::Set(kF32, row_factors[r]), col_factors);
+    Column::store_rounded(hn::MulAdd(hn::Load(kF32, piece.sums + r * kLanes), factor, bias), out.at<T>(r), piece.count);
+  }
+}
+
+/// One pass with a branch for each option, since the vector units are what is scarce.
+template <Activation kActivation, bool kBackward, bool kWhole>
+HWY_NOINLINE void finish_fused(const Piece& piece, const Epilogue& epilogue) {
+  const auto [sums, row, rows, col, count] = piece;
+  const Column out(epilogue.out, row, col);
+  const Column c = epilogue.c ? Column(*epilogue.c, row, col) : Column();
+  const Column aux = epilogue.aux ? Column(*epilogue.aux, row, col) : Column();
+  const float* row_factors = epilogue.row_factors + row;
+  const F32s col_factors = hn::LoadU(kF32, epilogue.col_factors + col);
+  const F32s bias = hn::LoadU(kF32, epilogue.bias + col);
+  const float* alphas = epilogue.alphas;
+  const bool reduces = epilogue.amax != nullptr || epilogue.column_sums != nullptr;
+  I32s largest = hn::Zero(kI32);
+  F32s total = hn::Zero(kF32);
+  for (Index r = 0; r < rows; ++r) {
+    const F32s factor = hn::Mul(hn::Set(kF32, row_factors[r]), col_factors);
+    F32s z = hn::Load(kF32, sums + r * kLanes);
+    // Alpha stays apart from the factor, as their product could underflow.
+    z = alphas == nullptr ? hn::MulAdd(z, factor, bias) : hn::MulAdd(z * factor, hn::LoadU(kF32, alphas + col), bias);
+    if (c.exists()) {
+      z = hn::MulAdd(hn::Set(kF32, epilogue.beta), c.load<kWhole>(r, count), z);
     }
-    apply_activation(tile, epilogue.activation);
+    if (!kBackward && aux.exists()) {
+      aux.store<kWhole>(z, r, count);
+    }
+    const F32s y = kBackward ? z * activation_slope<kActivation>(aux.load<kWhole>(r, count)) : activate<kActivation>(z);
+    if (reduces) {
+      largest = hn::Max(largest, hn::BitCast(kI32, hn::Abs(y)));
+      total += y;
+    }
+    out.store<kWhole>(y, r, count);
   }
   if (epilogue.amax != nullptr) {
-    raise_amax(tile, *epilogue.amax);
+    const auto amax = static_cast<u32>(hn::ReduceMax(kI32, hn::IfThenElseZero(hn::FirstN(kI32, count), largest)));
+    *epilogue.amax = std::max(*epilogue.amax, amax);
   }
   if (epilogue.column_sums != nullptr) {
-    sum_columns(tile, epilogue.column_sums + tile.first_row() / kTileRows * epilogue.column_sums_stride);
+    hn::StoreU(total, kF32, epilogue.column_sums + row / kTileRows * epilogue.column_sums_stride + col);
   }
-  tile.store(epilogue.out);
 }
 
-void finish_tile(float* values, Index panel_floats, Region region, const Epilogue& epilogue) {
-  const Tile tile(values, panel_floats, region);
-  const Affine affine{epilogue.row_factors, epilogue.col_factors, epilogue.bias};
+using FinishPiece = void(const Piece& piece, const Epilogue& epilogue);
+
+template <bool kWhole>
+FinishPiece* fused_kernel(const Epilogue& epilogue) {
+  return with_activation(epilogue.activation, [&]<Activation kActivation>() HWY_ATTR {
+    return epilogue.backward ? &finish_fused<kActivation, true, kWhole> : &finish_fused<kActivation, false, kWhole>;
+  });
+}
+
+void finish_tile(float* sums, Index panel_floats, Region region, const Epilogue& epilogue) {
+  const auto for_each_piece = [&](const auto& finish) NYBBLE_LAMBDA {
+    for (Index col = 0; col < region.cols; col += kLanes, sums += panel_floats) {
+      finish(Piece{sums, region.row, region.rows, region.col + col, std::min(kLanes, region.cols - col)});
+    }
+  };
   if (epilogue.is_plain) {
-    Matrix out = epilogue.out;
-    out.col_stride = 1;  // as it is, but now the compiler knows
-    tile.store(out, affine);
-  } else {
-    finish_fused(tile, affine, epilogue);
+    with_element_type(epilogue.out.dtype, [&]<class T>(T*) NYBBLE_LAMBDA {
+      for_each_piece([&](const Piece& piece) NYBBLE_LAMBDA { finish_plain<T>(piece, epilogue); });
+    });
+    return;
   }
+  const auto is_dense = [](const std::optional<Matrix>& x) { return !x || x->col_stride == 1; };
+  FinishPiece* finish_whole = epilogue.out.col_stride == 1 && is_dense(epilogue.c) && is_dense(epilogue.aux)
+                                  ? fused_kernel<true>(epilogue)
+                                  : fused_kernel<false>(epilogue);
+  for_each_piece([&](const Piece& piece) NYBBLE_LAMBDA {
+    (piece.count == kLanes ? finish_whole : fused_kernel<false>(epilogue))(piece, epilogue);
+  });
 }
 
 void finish_squares(float* sums, Side staged, Region region, const Epilogue& epilogue) {

@@ -37,6 +37,14 @@ struct BFloat16Family : Float32Family {
 #endif
     return sum;
   }
+
+  /// For a word that is used once, and so is best broadcast by the instruction itself.
+  static HWY_INLINE Sum add_broadcast_products([[maybe_unused]] const u32& a, [[maybe_unused]] U32s w, Sum sum) {
+#if HWY_TARGET == HWY_AVX3_ZEN4
+    asm("vdpbf16ps %1%{1to16%}, %2, %0" : "+v"(sum.raw) : "m"(a), "v"(w.raw));
+#endif
+    return sum;
+  }
 };
 
 /// Twice an E2M1 value is an integer from -12 to 12. `a` is offset to be unsigned, as the instructions want.

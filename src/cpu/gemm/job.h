@@ -1,6 +1,7 @@
 // What the GEMM's driver hands to its kernels.
 #pragma once
 
+#include "cpu/gemm/ahead.h"
 #include "cpu/gemm/plan.h"
 
 namespace nybble::cpu {
@@ -70,7 +71,7 @@ struct Epilogue {
   const float* col_factors = nullptr;
   const float* bias = nullptr;
 
-  bool is_plain = true;  ///< whether nothing below is set
+  bool is_plain = true;      ///< whether nothing below is set
   const float* alphas = nullptr;
   float beta = 0;
   std::optional<Matrix> c;
@@ -84,12 +85,6 @@ struct Epilogue {
 
 /// Finishes up to one tile's rows. `tile` holds a vector for each row, and `panel_floats` later the next columns.
 using FinishTile = void(float* tile, Index panel_floats, Region region, const Epilogue& epilogue);
-
-/// Memory that is fetched a step at a time while the multiplier is busy.
-struct Ahead {
-  const std::byte* next = nullptr;
-  Index step = 0;
-};
 
 /// The product of a run of `a`'s panels and a run of `w`'s, for one panel depth.
 struct BlockJob {
@@ -113,8 +108,8 @@ struct StagedJob {
   bool is_first;
 };
 
-using MultiplyBlock = void(const BlockJob& job, const PanelLayout& layout, FinishTile* finish);
-using MultiplyStaged = void(const StagedJob& job, const PanelLayout& layout, Ahead& ahead);
+using MultiplyBlock = void(const BlockJob& job, const PanelLayout& layout, AheadQueue& ahead, FinishTile* finish);
+using MultiplyStaged = void(const StagedJob& job, const PanelLayout& layout, AheadQueue& ahead);
 /// Finishes the squares of a StagedJob. The staged lines are the rows of `region` or, if they are `w`'s, its columns.
 using FinishSquares = void(float* sums, Side staged, Region region, const Epilogue& epilogue);
 /// Widens a vector of any type and stride to float32, padded to a multiple of 64.

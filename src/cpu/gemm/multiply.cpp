@@ -12,27 +12,9 @@ HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 namespace {
 
-void prefetch_region(const Matrix& x, Region region) {
-  for (Index r = 0; r < region.rows && x.col_stride == 1; ++r) {
-    const std::byte* row = x.at(region.row + r, region.col);
-    for (Index byte = 0; byte < region.cols * size_of(x.dtype) + 63; byte += 64) {
-      __builtin_prefetch(row + byte, 0, 2);
-    }
-  }
-}
-
-void prefetch_epilogue(const Epilogue& epilogue, Region region) {
-  prefetch_region(epilogue.out, region);
-  for (const std::optional<Matrix>* x : {&epilogue.c, &epilogue.aux}) {
-    if (*x) {
-      prefetch_region(**x, region);
-    }
-  }
-}
-
 /// Runs down one tile's width, so that its panels of `w` stay in L1. Returns the sums that follow.
 template <class F>
-float* multiply_column(const BlockJob& job, const PanelLayout& layout, FinishTile* finish, Index panel, Index count,
+float* multiply_column(const BlockJob& job, const PanelLayout& layout, AheadQueue& ahead, FinishTile* finish, Index panel, Index count,
                        float* sums) {
   HWY_ALIGN float finished[F::kPanels * PackedRows::kPanelFloats];
   const Index words = layout.words(job.depth);
@@ -41,14 +23,11 @@ float* multiply_column(const BlockJob& job, const PanelLayout& layout, FinishTil
     const std::byte* a = a_panel + row % kLanes * 4;
     const PanelScales kind = hwy::IsSame<F, Int8Family>() ? *at<PanelScales>(a_panel, layout.kind) : PanelScales::kAny;
     const TileOperands tile{
-        a, a + layout.scales, job.w + panel * layout.bytes, words, kind, {a + layout.bytes, kVectorBytes}};
+        a, a + layout.scales, job.w + panel * layout.bytes, words, kind, &ahead.front()};
     const Region region{row, panel * kLanes, std::min(kTileRows, job.rows - row),
                         std::min(count * kLanes, job.cols - panel * kLanes)};
     const float* before = job.is_first ? kZeroSums : sums;
     float* after = job.epilogue != nullptr ? finished : sums;
-    if (job.epilogue != nullptr) {
-      prefetch_epilogue(*job.epilogue, region);
-    }
     if (region.rows > kTileRows / 2) {
       multiply_panels<F, PackedRows, kTileRows>(count, tile, layout, before, after);
     } else {
@@ -62,29 +41,29 @@ float* multiply_column(const BlockJob& job, const PanelLayout& layout, FinishTil
 }
 
 template <class F>
-void multiply_block_as(const BlockJob& job, const PanelLayout& layout, FinishTile* finish) {
+void multiply_block_as(const BlockJob& job, const PanelLayout& layout, AheadQueue& ahead, FinishTile* finish) {
   const Index panels = ceil_div(job.cols, kLanes);
   float* sums = job.sums;
   for (Index panel = 0, count = 0; panel < panels; panel += count) {
     count = panels_in_tile(panels - panel, F::kPanels);
-    sums = multiply_column<F>(job, layout, finish, panel, count, sums);
+    sums = multiply_column<F>(job, layout, ahead, finish, panel, count, sums);
   }
 }
 
-void multiply_block(const BlockJob& job, const PanelLayout& layout, FinishTile* finish) {
+void multiply_block(const BlockJob& job, const PanelLayout& layout, AheadQueue& ahead, FinishTile* finish) {
   if (layout.family == Family::kFloat32) {
-    multiply_block_as<Float32Family>(job, layout, finish);
+    multiply_block_as<Float32Family>(job, layout, ahead, finish);
   } else if (layout.family == Family::kBFloat16) {
     if constexpr (kHasDotProducts) {
-      multiply_block_as<BFloat16Family>(job, layout, finish);
+      multiply_block_as<BFloat16Family>(job, layout, ahead, finish);
     }
   } else if constexpr (kHasInt8) {
-    multiply_block_as<Int8Family>(job, layout, finish);
+    multiply_block_as<Int8Family>(job, layout, ahead, finish);
   }
 }
 
 template <class F>
-void multiply_staged_as(const StagedJob& job, const PanelLayout& layout, Ahead& ahead) {
+void multiply_staged_as(const StagedJob& job, const PanelLayout& layout, AheadQueue& ahead) {
   const Index words = layout.words(job.depth);
   for (Index panel = 0, count = 0; panel < job.panel_count; panel += count) {
     count = panels_in_tile(job.panel_count - panel, F::kPanels);
@@ -94,8 +73,7 @@ void multiply_staged_as(const StagedJob& job, const PanelLayout& layout, Ahead& 
                               job.staged + staged_scales(kLanes) + row * 4,
                               job.panels + panel * layout.bytes,
                               words,
-                              PanelScales::kAny,
-                              ahead};
+                              PanelScales::kAny, &ahead.front()};
       float* sums = job.sums + panel * StagedRows::kPanelFloats + row * kLanes;
       const float* before = job.is_first ? kZeroSums : sums;
       if (count == 1) {
@@ -103,12 +81,11 @@ void multiply_staged_as(const StagedJob& job, const PanelLayout& layout, Ahead& 
       } else {
         multiply_panels<F, StagedRows, kTileRows, 2>(count, tile, layout, before, sums);
       }
-      ahead.next += words * ahead.step;
     }
   }
 }
 
-void multiply_staged(const StagedJob& job, const PanelLayout& layout, Ahead& ahead) {
+void multiply_staged(const StagedJob& job, const PanelLayout& layout, AheadQueue& ahead) {
   if (layout.family == Family::kFloat32) {
     multiply_staged_as<Float32Family>(job, layout, ahead);
   } else if constexpr (kHasDotProducts) {

@@ -8,6 +8,7 @@
 
 #include "cpu/gemm/families-inl.h"
 #include "cpu/simd/decode-inl.h"
+#include "cpu/simd/pairs-inl.h"
 #include "cpu/simd/read-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -16,26 +17,42 @@ namespace {
 
 constexpr Index kStageBytes = 16384;
 
+/// `numerics::leading_part`.
+template <bool kTf32>
+HWY_INLINE F32s leading_part(F32s rest) {
+  const U32s bits = hn::BitCast(kU32, rest);
+  const U32s half = kTf32 ? hn::Set(kU32, 0x1000)
+                          : hn::Add(hn::And(hn::ShiftRight<16>(bits), hn::Set(kU32, 1)), hn::Set(kU32, 0x7FFF));
+  const U32s rounded = hn::And(hn::Add(bits, half), hn::Set(kU32, kTf32 ? ~0x1FFFU : ~0xFFFFU));
+  return hn::BitCast(kF32, hn::IfThenElse(hn::RebindMask(kU32, hn::IsNaN(rest)), hn::Set(kU32, numerics::kNanBits), rounded));
+}
+
 template <bool kTf32, class T>
-HWY_INLINE void cut_part(float* HWY_RESTRICT rest, int part, T* HWY_RESTRICT out, Index width) {
-  for (; part > 0; --part) {
-    for (Index i = 0; i < width; ++i) {
-      rest[i] -= numerics::leading_part<kTf32>(rest[i]);
+HWY_INLINE void cut_part(const float* x, Index count, int part, T* out, Index width) {
+  const auto leading = [](Pair rest) NYBBLE_LAMBDA {
+    return Pair{leading_part<kTf32>(rest.low), leading_part<kTf32>(rest.high)};
+  };
+  for (Index i = 0; i < width; i += kPair) {
+    Pair rest = HWY_LIKELY(i + kPair <= count)
+                    ? load_pair(x + i)
+                    : Pair{load_floats(x + i, count - i), load_floats(x + i + kLanes, count - i - kLanes)};
+    for (int earlier = 0; earlier < part; ++earlier) {
+      rest = rest - leading(rest);
     }
-  }
-  auto* bits = pointer_cast<hwy::MakeUnsigned<T>>(out);
-  for (Index i = 0; i < width; ++i) {
-    bits[i] = numerics::to_bits(numerics::leading_part<kTf32>(rest[i])) >> (32 - 8 * sizeof(T));
+    store_pair(sizeof(T) == 2 ? rest : leading(rest), out + i);  // which rounds bfloat16 itself
   }
 }
 
 template <class T>
 void read_part(const Matrix& x, Precision precision, int part, Region region, T* out, Index width) {
-  HWY_ALIGN float rest[std::max(2 * kWordsPerPanel, kMaxPackLines)];
-  for (Index row = 0; row < region.rows; ++row, out += width) {
-    read_region(x, {region.row + row, region.col, 1, region.cols}, rest, width);
-    numerics::has_tf32_parts(precision) ? cut_part<true>(rest, part, out, width)
-                                        : cut_part<false>(rest, part, out, width);
+  HWY_ALIGN float gathered[std::max(2 * kWordsPerPanel, kMaxPackLines)];
+  for (Index row = region.row; row < region.row + region.rows; ++row, out += width) {
+    const float* values = x.col_stride == 1 ? pointer_cast<const float>(x.at(row, region.col)) : gathered;
+    if (x.col_stride != 1) {
+      read_region(x, {row, region.col, 1, region.cols}, gathered, width);
+    }
+    numerics::has_tf32_parts(precision) ? cut_part<true>(values, region.cols, part, out, width)
+                                        : cut_part<false>(values, region.cols, part, out, width);
   }
 }
 
@@ -84,7 +101,9 @@ void prefetch(const GemmInput& x, Region region) {
 
 template <class T>
 void zero_rows(T* staged, Index first, Index last, Index width) {
-  std::memset(static_cast<void*>(staged + first * width), 0, (last - first) * width * sizeof(T));
+  if (first < last) {
+    std::memset(static_cast<void*>(staged + first * width), 0, (last - first) * width * sizeof(T));
+  }
 }
 
 /// For an operand whose memory runs along its lines: words are there already, and only have to be transposed.
@@ -134,6 +153,38 @@ HWY_INLINE U32s interleave_rows(const T* first, Index width) {
       return hn::Or(hn::Or3(row(0), hn::ShiftLeft<8>(row(1)), hn::ShiftLeft<16>(row(2))), hn::ShiftLeft<24>(row(3)));
     }
   }
+}
+
+/// `pack_across` for whole words of whole pairs of panels, of an operand that needs no conversion and so no staging.
+/// It reads each row from end to end, and returns the lines that it took.
+template <class T>
+Index pack_across_directly(const GemmInput& x, Region region, const PanelLayout& layout, std::byte* panels) {
+  constexpr Index kPerWord = 4 / sizeof(T);
+  if (x.q || x.precision != Precision::kFloat32 || x.plain.dtype != (kPerWord == 1 ? DType::kFloat32 : DType::kBFloat16) ||
+      layout.words(region.cols) * kPerWord != region.cols) {
+    return 0;
+  }
+  const Index lines = region.rows / kPair * kPair;
+  const Index stride = x.plain.col_stride;
+  const Index panel_words = layout.bytes / 4;
+  for (Index word = 0; word < region.cols / kPerWord; ++word) {
+    const T* row = pointer_cast<const T>(x.plain.at(region.row, region.col + word * kPerWord));
+    u32* out = pointer_cast<u32>(panels) + word * kLanes;
+    for (Index line = 0; line < lines; line += kPair, out += 2 * panel_words) {
+      __builtin_prefetch(row + 2 * kPerWord * stride + line);
+      __builtin_prefetch(row + 2 * kPerWord * stride + line + (kPerWord == 1 ? kLanes : stride));
+      if constexpr (kPerWord == 1) {
+        hn::Store(hn::LoadU(kU32, pointer_cast<const u32>(row + line)), kU32, out);
+        hn::Store(hn::LoadU(kU32, pointer_cast<const u32>(row + line + kLanes)), kU32, out + panel_words);
+      } else {
+        const U16s even = hn::LoadU(kU16, pointer_cast<const u16>(row + line));
+        const U16s odd = hn::LoadU(kU16, pointer_cast<const u16>(row + line + stride));
+        hn::Store(hn::BitCast(kU32, hn::InterleaveWholeLower(kU16, even, odd)), kU32, out);
+        hn::Store(hn::BitCast(kU32, hn::InterleaveWholeUpper(kU16, even, odd)), kU32, out + panel_words);
+      }
+    }
+  }
+  return lines;
 }
 
 /// For an operand whose memory runs across its lines: lanes are there already, and rows have to be interleaved.
@@ -243,7 +294,7 @@ void pack_scales(const GemmInput& x, Region region, Index period, float* HWY_RES
 template <class T>
 void pack_as(const GemmInput& x, Side side, int part, Region region, const PanelLayout& layout, std::byte* panels) {
   if (x.runs_across_lines()) {
-    for (Index line = 0; line < region.rows; line += kMaxPackLines) {
+    for (Index line = pack_across_directly<T>(x, region, layout, panels); line < region.rows; line += kMaxPackLines) {
       pack_across<T>(x, part, {region.row + line, region.col, std::min(kMaxPackLines, region.rows - line), region.cols},
                      layout, panels + line / kLanes * layout.bytes);
     }

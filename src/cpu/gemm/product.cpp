@@ -21,6 +21,30 @@ void read_row(const Matrix& x, Index col, Index count, float* out) {
   read_vector_kernel()({x.at(0, col), x.dtype, 1, count, count, x.col_stride}, out);
 }
 
+/// Scales are few, so those of whole rows or short runs are fetched at once.
+void fetch_scales(const QuantizedMatrix& q, Region region) {
+  const Index size = q.scheme.scale_format ? 1 : 4;
+  const Index first = q.scale_index(region.row, region.col) * size;
+  const Index last = q.scale_index(region.row + region.rows - 1, region.col + region.cols - 1) * size;
+  for (Index byte = first; byte <= last; byte += region.cols == q.cols ? 64 : std::max<Index>(q.scale_cols * size, 64)) {
+    __builtin_prefetch(q.scales + byte, 0, 2);
+  }
+}
+
+/// `region` of `x`, whose columns are the depth, as far as it exists.
+Ahead ahead_of(const GemmInput& x, Region region) {
+  region.rows = std::min(region.rows, x.rows - region.row);
+  region.cols = std::min(region.cols, x.depth - region.col);
+  if (region.rows <= 0 || region.cols <= 0) {
+    return {};
+  }
+  const Region stored = x.runs_across_lines() ? Region{region.col, region.row, region.cols, region.rows} : region;
+  if (x.q && stored.cols == x.q->cols) {
+    fetch_scales(*x.q, stored);
+  }
+  return x.q ? Ahead(*x.q, stored) : Ahead(x.runs_across_lines() ? x.plain.transposed() : x.plain, stored);
+}
+
 }  // namespace
 
 /// A region of the output, and one thread's memory for it.
@@ -72,7 +96,7 @@ struct CpuProduct::Task {
 CpuProduct::CpuProduct(const GemmCall& call, const GemmJob& job, const Schedule& wish, int most_threads,
                        const TileQuantizer* quantizer)
     : call_(call),
-      job_(job),
+      job_(&job),
       quantizer_(quantizer),
       a_(job.a, call),
       w_(job.w, call),
@@ -92,6 +116,19 @@ CpuProduct::CpuProduct(const GemmCall& call, const GemmJob& job, const Schedule&
   const Index sums = job.bias_grad != nullptr ? ceil_div(a_.rows, traits_.tile_rows) * round_up(w_.rows, kPadding) : 0;
   shared_bytes_ = packed_bytes_ + 4 * sums;
   task_bytes_ = Task(*this, nullptr).bytes;
+}
+
+bool CpuProduct::is_alike(const GemmJob& left, const GemmJob& right) {
+  const auto key = [](const GemmOperand& x) { return std::tuple(x.lines, x.depth, x.plain.dtype, x.runs_across_lines()); };
+  return left.a.q == nullptr && left.w.q == nullptr && right.a.q == nullptr && right.w.q == nullptr &&
+         key(left.a) == key(right.a) && key(left.w) == key(right.w);
+}
+
+Ahead CpuProduct::first_read(const GemmJob& job) const {
+  GemmInput x = other();
+  x.plain = (streams_a() ? job.a : job.w).plain;
+  return ahead_of(x, schedule_.flow == Flow::kBlocked ? Region{0, 0, strip_lines_, plan_.panel_depth}
+                                                      : Region{0, 0, traits_.lanes, x.depth});
 }
 
 Index CpuProduct::depth_of(Index index) const {
@@ -114,13 +151,13 @@ void CpuProduct::run(std::byte* scratch) const {
       task.region = streams_a() ? Region{left, first + top, right - left, bottom - top}
                                 : Region{first + top, left, bottom - top, right - left};
       task.panels = scratch + top / traits_.lanes * layout_.bytes;
-      task.column_sums = job_.bias_grad != nullptr ? column_sums : nullptr;
+      task.column_sums = job_->bias_grad != nullptr ? column_sums : nullptr;
       if (top < bottom && left < right) {
         run_task(task);
       }
     });
   }
-  if (job_.bias_grad != nullptr) {
+  if (job_->bias_grad != nullptr) {
     add_column_sums(column_sums);
   }
 }
@@ -149,7 +186,7 @@ void CpuProduct::run_task(Task& task) const {
   line_factors(a_, plan_.family, region.row, region.rows, task.row_factors);
   line_factors(w_, plan_.family, region.col, region.cols, task.col_factors);
   std::fill(task.col_factors + region.cols, task.col_factors + padded, 0.0F);
-  job_.bias ? read_row(*job_.bias, region.col, region.cols, task.bias) : void(std::fill_n(task.bias, padded, 0.0F));
+  job_->bias ? read_row(*job_->bias, region.col, region.cols, task.bias) : void(std::fill_n(task.bias, padded, 0.0F));
   if (call_.alphas) {
     read_row(*call_.alphas, region.col, region.cols, task.alphas);
   }
@@ -165,6 +202,41 @@ void CpuProduct::run_task(Task& task) const {
   }
 }
 
+void CpuProduct::push_outputs(AheadQueue& ahead, Region region) const {
+  region.cols = std::min(region.cols, w_.rows - region.col);
+  if (region.cols <= 0) {
+    return;
+  }
+  for (const std::optional<Matrix>* x : {&job_->c, &job_->aux}) {
+    if (*x && (*x)->data != job_->out.data) {
+      ahead.push({**x, region});
+    }
+  }
+  if (quantizer_ == nullptr) {
+    ahead.push({job_->out, region});
+    return;
+  }
+  const QuantizedMatrix q = matrix_of(*call_.quantized);
+  region.row += job_->first_row;
+  fetch_scales(q, region);
+  ahead.push({q, region});
+}
+
+/// What the band that follows will need: the one from `row` on, or else the first of the next depth or, probably, strip.
+AheadQueue CpuProduct::ahead_of_band(Region region, Index depth, Index row) const {
+  AheadQueue ahead;
+  if (row == region.rows) {
+    row = 0;
+    depth = (depth + 1) % depths_;
+    region.col += depth == 0 ? region.cols : 0;
+    ahead.push(region.col < w_.rows ? ahead_of(w_, {region.col, depth * plan_.panel_depth, region.cols, plan_.panel_depth}) : following_);
+  }
+  if (depth + 1 == depths_) {
+    push_outputs(ahead, {region.row + row, region.col, std::min(schedule_.band, region.rows - row), region.cols});
+  }
+  return ahead;
+}
+
 void CpuProduct::multiply_blocked(const Task& task) const {
   const Region region = task.region;
   const numerics::Terms& terms = plan_.terms;
@@ -178,35 +250,19 @@ void CpuProduct::multiply_blocked(const Task& task) const {
     for (Index row = 0; row < region.rows; row += schedule_.band) {
       const Index rows = std::min(schedule_.band, region.rows - row);
       const Epilogue epilogue = depth + 1 == depths_ ? epilogue_at(task, row) : Epilogue{};
+      AheadQueue ahead = ahead_of_band(region, depth, row + rows);
       for (int term = 0; term < terms.count; ++term) {
         const bool is_last = depth + 1 == depths_ && term + 1 == terms.count;
         multiply({task.panels + panel_offset(depth, terms.a[term]) + row / traits_.lanes * layout_.bytes,
                   task.strip + terms.w[term] * task.part_bytes, rows, region.cols, depth_of(depth),
                   task.sums + row * strip_lines_, depth == 0 && term == 0, is_last ? &epilogue : nullptr},
-                 layout_, finish_tile_kernel());
+                 layout_, ahead, finish_tile_kernel());
       }
       if (depth + 1 == depths_) {
         quantize(task, row, rows);
       }
     }
   }
-}
-
-/// The lines after those at `line`, in steps that use them up as those are multiplied by `panels` panels.
-Ahead CpuProduct::ahead_of(Index line, Index panels) const {
-  const GemmInput& x = other();
-  const Index next = line + traits_.lanes;
-  const Index line_bytes = x.q ? x.q->row_bytes : x.plain.row_stride * size_of(x.plain.dtype);
-  if (x.q && x.q->row_shift == 0 && next < x.rows) {
-    const Index scale_bytes = x.q->scheme.scale_format ? 1 : 4;
-    for (Index byte = 0; byte < traits_.lanes * x.q->scale_cols * scale_bytes; byte += 64) {
-      __builtin_prefetch(x.q->scales + x.q->scale_index(next, 0) * scale_bytes + byte, 0, 2);
-    }
-  }
-  const Index tiles = panels == 1 ? 1 : ceil_div(panels, traits_.tile_panels) * (traits_.lanes / traits_.tile_rows);
-  const Index steps = std::max<Index>(layout_.words(x.depth) * tiles * plan_.terms.count, 1);
-  return {x.q ? static_cast<const std::byte*>(static_cast<const void*>(x.q->codes_at(next, 0))) : x.plain.at(next, 0),
-          std::clamp<Index>(ceil_div(traits_.lanes * line_bytes, steps), 0, 64)};
 }
 
 void CpuProduct::multiply_streamed(const Task& task) const {
@@ -222,7 +278,12 @@ void CpuProduct::multiply_streamed(const Task& task) const {
   MultiplyStaged* multiply = multiply_staged_kernel();
   for (Index line = 0; line < lines; line += traits_.lanes) {
     const Index count = std::min(traits_.lanes, lines - line);
-    Ahead ahead = ahead_of(first + line, panels);
+    AheadQueue ahead;
+    const Index next = first + line + traits_.lanes;
+    ahead.push(next < other().rows ? ahead_of(other(), {next, 0, traits_.lanes, a_.depth}) : following_);
+    if (streams_a()) {
+      push_outputs(ahead, {first + line, region.col, count, region.cols});
+    }
     for (Index depth = 0; depth < depths_; ++depth) {
       for (int part = 0; part < other().parts; ++part) {
         stage(other(), part, {first + line, depth * plan_.panel_depth, count, depth_of(depth)}, layout_,
@@ -248,20 +309,20 @@ Epilogue CpuProduct::epilogue_at(const Task& task, Index row) const {
   const auto corner = [&](const std::optional<Matrix>& x) { return x ? std::optional(from_corner(*x, top, left)) : x; };
   const Index stride = round_up(w_.rows, kPadding);
   Epilogue epilogue{
-      .out = quantizer_ != nullptr ? task.finished : from_corner(job_.out, top, left),
+      .out = quantizer_ != nullptr ? task.finished : from_corner(job_->out, top, left),
       .row_factors = task.row_factors + row,
       .col_factors = task.col_factors,
       .bias = task.bias,
       .alphas = call_.has_alpha() ? task.alphas : nullptr,
       .beta = call_.beta,
-      .c = corner(job_.c),
-      .aux = corner(job_.aux),
+      .c = corner(job_->c),
+      .aux = corner(job_->aux),
       .activation = call_.activation,
       .backward = call_.backward,
       .amax = call_.amax != nullptr ? &task.amax : nullptr,
       .column_sums = task.column_sums != nullptr ? task.column_sums + top / traits_.tile_rows * stride + left : nullptr,
       .column_sums_stride = stride};
-  epilogue.is_plain = epilogue.out.col_stride == 1 && epilogue.alphas == nullptr && !job_.c && !job_.aux &&
+  epilogue.is_plain = epilogue.out.col_stride == 1 && epilogue.alphas == nullptr && !job_->c && !job_->aux &&
                       call_.activation == Activation::kIdentity && epilogue.amax == nullptr &&
                       epilogue.column_sums == nullptr;
   return epilogue;
@@ -270,7 +331,7 @@ Epilogue CpuProduct::epilogue_at(const Task& task, Index row) const {
 /// `task.finished` holds `rows` rows of the task, from `row` on.
 void CpuProduct::quantize(const Task& task, Index row, Index rows) const {
   const auto region_at = [&](Index i) {
-    return Region{job_.first_row + task.region.row + row + i, task.region.col,
+    return Region{job_->first_row + task.region.row + row + i, task.region.col,
                   std::clamp<Index>(rows - i, 0, task.quantized_rows()), task.region.cols};
   };
   for (Index i = 0; quantizer_ != nullptr && i < rows; i += task.quantized_rows()) {
@@ -289,7 +350,7 @@ void CpuProduct::add_column_sums(const float* sums) const {
         totals[i] += sums[row * stride + index * kCols + i];
       }
     }
-    std::copy_n(totals.begin(), cols, job_.bias_grad + index * kCols);
+    std::copy_n(totals.begin(), cols, job_->bias_grad + index * kCols);
   });
 }
 

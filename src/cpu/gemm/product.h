@@ -13,9 +13,21 @@ class CpuProduct {
   CpuProduct(const GemmCall& call, const GemmJob& job, const Schedule& wish, int most_threads,
              const TileQuantizer* quantizer);
 
+  /// The plan of `model` for another job, which `is_alike`. As it ends, it fetches `following`.
+  CpuProduct(const CpuProduct& model, const GemmJob& job, const Ahead& following = {}) : CpuProduct(model) {
+    job_ = &job;
+    following_ = following;
+    a_.plain = job.a.plain;
+    w_.plain = job.w.plain;
+  }
+  [[nodiscard]] static bool is_alike(const GemmJob& left, const GemmJob& right);
+
   [[nodiscard]] Workload workload() const { return {a_, w_, plan_, traits_}; }
   [[nodiscard]] const Schedule& schedule() const { return schedule_; }
   [[nodiscard]] Index scratch_bytes() const { return shared_bytes_ + schedule_.threads * task_bytes_; }
+
+  /// What a job with this plan reads first of its large operand.
+  [[nodiscard]] Ahead first_read(const GemmJob& job) const;
 
   /// Never throws.
   void run(std::byte* scratch) const;
@@ -33,14 +45,16 @@ class CpuProduct {
   void run_task(Task& task) const;
   void multiply_blocked(const Task& task) const;
   void multiply_streamed(const Task& task) const;
-  [[nodiscard]] Ahead ahead_of(Index line, Index panels) const;
   [[nodiscard]] Epilogue epilogue_at(const Task& task, Index row) const;
+  void push_outputs(AheadQueue& ahead, Region region) const;
+  [[nodiscard]] AheadQueue ahead_of_band(Region region, Index depth, Index row) const;
   void quantize(const Task& task, Index row, Index rows) const;
   void add_column_sums(const float* sums) const;
 
   const GemmCall& call_;
-  const GemmJob& job_;
+  const GemmJob* job_;
   const TileQuantizer* quantizer_;
+  Ahead following_;
   GemmInput a_;
   GemmInput w_;
   KernelTraits traits_;

@@ -14,7 +14,7 @@ constexpr std::string_view kFamilies[] = {"fp32"};
 
 constexpr Index kStripLines = 192;
 constexpr Index kStreamedLines = 512;
-constexpr Index kBandLines = 512;
+constexpr Index kBandLines = 128;
 constexpr Index kMinBlockLines = 256;
 constexpr Index kMaxBlockLines = 3072;
 constexpr Index kBlockBytes = 24 << 20;
@@ -178,8 +178,8 @@ std::vector<Schedule> Workload::alternatives(const Schedule& chosen, int most_th
       consider({.flow = flow, .block = block, .threads = threads});
     }
   }
-  consider({.flow = Flow::kBlocked, .band = 128, .threads = chosen.threads});
-  consider({.flow = Flow::kBlocked, .strip = 384, .band = 256, .threads = chosen.threads});
+  consider({.flow = Flow::kBlocked, .band = 512, .threads = chosen.threads});
+  consider({.flow = Flow::kBlocked, .strip = 384, .band = 32, .threads = chosen.threads});
   return found;
 }
 

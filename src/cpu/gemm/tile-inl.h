@@ -33,7 +33,7 @@ struct TileOperands {
   const std::byte* w;
   Index words;
   PanelScales a_kind;
-  Ahead ahead;  // takes a step for each word
+  Ahead* ahead;  // fetches a line for each word
 };
 
 enum class Scale : u8 { kNone, kByProduct, kByExponentSum };
@@ -69,13 +69,18 @@ class Sums {
     }
   }
 
-  HWY_INLINE void add_word(Index word, Ahead& ahead) {
-    __builtin_prefetch(ahead.next, 0, 2);
-    ahead.next += ahead.step;
+  HWY_INLINE void add_word(Index word) {
+    if constexpr (hwy::IsSame<Rows, PackedRows>()) {
+      __builtin_prefetch(a_ + panel_bytes_ + word * kVectorBytes, 0, 2);
+    }
     for_each([&](Index r, Index p) HWY_ATTR {
       const U32s w = hn::Load(kU32, at<u32>(w_, p * panel_bytes_ + word * kVectorBytes));
-      const U32s a = hn::Set(kU32, *at<u32>(a_, word * Rows::kWordStep + r * Rows::kRowStep));
-      sums_[r][p] = F::add_products(a, w, sums_[r][p]);
+      const u32& a = *at<u32>(a_, word * Rows::kWordStep + r * Rows::kRowStep);
+      if constexpr (kPanels == 1 && hwy::IsSame<F, BFloat16Family>()) {
+        sums_[r][p] = F::add_broadcast_products(a, w, sums_[r][p]);
+      } else {
+        sums_[r][p] = F::add_products(hn::Set(kU32, a), w, sums_[r][p]);
+      }
     });
   }
 
@@ -103,10 +108,24 @@ class Sums {
 
 /// For a tile whose sums are scaled once or never, and so can fill the registers.
 template <class F, class Rows, Index kRows, Index kPanels, Scale kScale>
-HWY_INLINE void add_whole(TileOperands tile, const PanelLayout& layout, const float* before, float* out) {
+HWY_INLINE void add_whole(const TileOperands& tile, const PanelLayout& layout, const float* before, float* out) {
   Sums<F, Rows, kRows, kPanels> sums(tile.a, tile.w, layout.bytes, layout.total_correction);
-  for (Index word = 0; word < tile.words; ++word) {
-    sums.add_word(word, tile.ahead);
+  Index word = 0;
+  if (Ahead ahead = *tile.ahead; !ahead.is_done()) {
+    while (word + Ahead::kLinesPerStep <= tile.words) {
+      ahead.step();
+      if constexpr (kRows < kTileRows) {  // so few rows are bound by memory
+        ahead.step();
+      }
+#pragma GCC unroll 4
+      for (Index i = 0; i < Ahead::kLinesPerStep; ++i) {
+        sums.add_word(word++);
+      }
+    }
+    *tile.ahead = ahead;
+  }
+  for (; word < tile.words; ++word) {
+    sums.add_word(word);
   }
   const Index scales = layout.scales;
   sums.for_each([&](Index r, Index p) HWY_ATTR {
@@ -121,17 +140,20 @@ template <class F, class Rows, Index kAllRows, Index kPanels, Scale kScale>
 HWY_INLINE void add_periods(const TileOperands& tile, const PanelLayout& layout, const float* before, float* out) {
   constexpr Index kRows = std::max(kAllRows, kTileRows) / 2;
   using Half = Sums<F, Rows, kRows, kPanels>;
+  const bool fetches = !tile.ahead->is_done();
   for (Index first = 0; first < kAllRows; first += kRows) {
-    Ahead ahead = tile.ahead;
     F32s totals[kRows][kPanels];
     Half::for_each([&](Index r, Index p) HWY_ATTR { totals[r][p] = hn::Zero(kF32); });
     for (Index word = 0, period = 0; word < tile.words; period += kVectorBytes) {
       Half sums(tile.a + first * Rows::kRowStep, tile.w, layout.bytes, layout.corrections + period);
       const Index end = word + layout.period_words;
       do {  // a period is at least 16 elements, which are a multiple of 4 words
+        if (fetches) {
+          tile.ahead->step();
+        }
 #pragma GCC unroll 4
         for (Index i = 0; i < 4; ++i) {
-          sums.add_word(word++, ahead);
+          sums.add_word(word++);
         }
       } while (word < end);
       Half::for_each([&](Index r, Index p) HWY_ATTR {
@@ -150,7 +172,7 @@ HWY_INLINE void add_periods(const TileOperands& tile, const PanelLayout& layout,
 /// little that this sum is exact however it is taken, so folding changes the speed and never a bit.
 template <class F, class Rows, Index kRows, Index kPanels>
 HWY_NOINLINE void multiply_tile(const TileOperands& tile, const PanelLayout& layout, const float* before, float* out) {
-  if constexpr (hwy::IsSame<Rows, PackedRows>()) {
+  if (hwy::IsSame<Rows, PackedRows>() && before != kZeroSums) {
     for (Index i = 0; i < kPanels * Rows::kPanelFloats; i += 16) {
       __builtin_prefetch(before + i);
     }

@@ -53,7 +53,9 @@ def epilogues() -> None:
             | {f"bias, GELU, {name}": call(fused, out_scheme=name) for name in ("mxfp8", "mxfp4", "fp8_block", "nvfp4")}
             | {
                 "bias, GELU, aux": call(fused, aux=aux),
-                "GELU's gradient, bias_grad": call(bare, activation="gelu", backward=True, aux=aux, bias_grad=bias_grad),
+                "GELU's gradient, bias_grad": call(
+                    bare, activation="gelu", backward=True, aux=aux, bias_grad=bias_grad
+                ),
                 "PyTorch's bias, GELU": lambda a=a, w=w, bias=bias: F.gelu(F.linear(a, w, bias)),
             },
             seconds=0.35,
@@ -103,7 +105,9 @@ def batches() -> None:
         for dtype in (torch.bfloat16, torch.float32):
             a, b, out = (torch.randn(count, *sides).to(dtype) for sides in ((m, k), (k, n), (m, n)))
             times = race({"torch": call(torch.bmm, a, b, out=out), "nybble": call(nybble.matmul, a, b, out=out)}, 0.1)
-            cells.append(f"{times['torch'] / times['nybble']:.2f}x ({2 * math.prod(shape) / times['nybble'] / 1e9:.0f})")
+            cells.append(
+                f"{times['torch'] / times['nybble']:.2f}x ({2 * math.prod(shape) / times['nybble'] / 1e9:.0f})"
+            )
         rows.append([label(shape), *cells])
     report("Batch x M x K x N: speed over torch.bmm (GFLOP/s)", ["", "bfloat16", "float32"], rows)
 

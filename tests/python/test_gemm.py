@@ -41,6 +41,39 @@ def test_any_pair_of_operands_matches_float64(target, kinds, shape, across, bias
     check(operand(kinds[0], m, k, across=across[0]), operand(kinds[1], n, k, across=across[1]), bias, out_dtype)
 
 
+@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float32, "itself"], ids=str)
+def test_a_few_tokens_match_float64(target, name, kind):
+    kind = VARIANTS[name] if kind == "itself" else kind
+    for tokens, lines, depth in [(1, 35, 1301), (2, 17, 64), (3, 1, 2048), (7, 48, 417), (8, 33, 640), (12, 40, 608)]:
+        depth = whole_runs(depth, kind, VARIANTS[name])
+        check(operand(kind, tokens, depth), operand(VARIANTS[name], lines, depth), torch.randn(lines))
+
+
+@pytest.mark.parametrize("tokens", [1, 4, 16])
+@pytest.mark.parametrize("format", ["e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "e4m3b15", "e2m3", "e3m2"])
+def test_every_code_of_a_weight_has_its_value(target, format, tokens):
+    codes = torch.arange(64 if format in ("e2m3", "e3m2") else 256).to(torch.uint8)
+    data = torch.zeros(len(codes), 128, dtype=torch.uint8)
+    data[torch.arange(len(codes)), torch.arange(len(codes)) % 128] = codes
+    w = nybble.QuantizedTensor.from_parts(data, torch.ones(1, 1), nybble.scheme("fp8", format=format), data.shape)
+
+    y = nybble.linear(torch.ones(tokens, 128).bfloat16(), w, out_dtype=torch.float32)
+
+    assert_same(y, nybble.decode(codes, format).expand(tokens, -1) + 0)
+
+
+@pytest.mark.parametrize("tokens", [1, 4, 16])
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "mxfp8", "fp8_block"])
+def test_a_nan_scale_of_a_weight_spoils_its_line(target, name, tokens):
+    w = nybble.quantize(torch.randn(20, 288), name)
+    w.scales[5, -1] = 255 if w.scales.dtype == torch.uint8 else math.nan
+
+    y = nybble.linear(torch.zeros(tokens, 288).bfloat16(), w)
+
+    assert (y.isnan() == (torch.arange(20) == 5)).all()
+
+
 FP4 = ["mxfp4", "nvfp4", "nvfp4_2d", "nvfp4_rows", "fp4_row", "fp4_block_f32"]
 
 

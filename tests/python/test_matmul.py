@@ -152,7 +152,7 @@ def test_any_product_matches_float64_with_the_same_bits_under_every_solution(tar
             with threads(2):
                 again = run(solution)
         except nybble.ArgumentError as refusal:
-            assert "stream" in solution and "does not support this problem" in str(refusal)  # noqa: PT017, PT018
+            assert "does not support this problem" in str(refusal)  # noqa: PT017
             continue
         assert_near(again["out"], y, allowed)
         for name in written if target in nybble.cpu.targets() else ():

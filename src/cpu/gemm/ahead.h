@@ -1,4 +1,5 @@
-// Memory that is fetched a few cache lines at a time while the multiplier is busy. A burst of prefetches would stall it.
+// Memory that is fetched a few cache lines at a time while the multiplier is busy. A burst of prefetches would stall
+// it.
 #pragma once
 
 #include <array>

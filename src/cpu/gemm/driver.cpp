@@ -150,10 +150,19 @@ std::vector<Solution> gemm_solutions(const Context& ctx, const GemmCall& call) {
 void check_gemm_solution(const Context& /*ctx*/, const tuning::GemmProblem& problem, const Solution& solution,
                          bool is_forced) {
   const Schedule schedule = Schedule::of(solution);
-  const Family family = schedule.float32 ? Family::kFloat32 : family_of(problem, kernel_traits());
+  const Family family =
+      schedule.order == ForcedOrder::kFloat32 ? Family::kFloat32 : family_of(problem, kernel_traits());
   const char* reason =
       obstacle(schedule.flow.value_or(Flow::kBlocked), family, problem.a.transposed, !problem.b.transposed);
-  if (schedule.float32 && !is_forced) {
+  const bool is_own_order = schedule.order == ForcedOrder::kNone;
+  if (schedule.flow == Flow::kDot) {
+    const bool fits = is_own_order && takes_dots(problem, problem.groups != 0 ? 0 : problem.m);
+    reason =
+        fits ? nullptr : "it is for up to 8 rows of a, and a quantized b whose blocks and memory run along the sum";
+  } else if (schedule.flow && is_own_order && takes_dots(problem, problem.m)) {
+    reason = "so few rows sum in the order of 'dot'; add family=panels to force another";
+  }
+  if (!is_own_order && !is_forced) {
     reason = "another family sums in another order, so only a call can ask for it";
   } else if (problem.threads != 0 && schedule.threads > problem.threads) {
     reason = "it wants more threads than the program allows";

@@ -71,7 +71,7 @@ struct Epilogue {
   const float* col_factors = nullptr;
   const float* bias = nullptr;
 
-  bool is_plain = true;      ///< whether nothing below is set
+  bool is_plain = true;  ///< whether nothing below is set
   const float* alphas = nullptr;
   float beta = 0;
   std::optional<Matrix> c;
@@ -108,6 +108,23 @@ struct StagedJob {
   bool is_first;
 };
 
+/// The room for one token of a DotJob, or one decoded line.
+constexpr Index token_bytes(Index depth) { return 4 * round_up(depth, 128) + 192; }
+
+/// The product of a few tokens and up to a vector's worth of `w`'s lines, to the whole depth.
+struct DotJob {
+  const std::byte* tokens;  ///< from `OrderTokens`
+  Index token_count;
+  const GemmInput& w;
+  Index first_line;
+  Index lines;
+  Family family;
+  std::byte* scratch;  ///< for two lines
+  float* sums;         ///< a vector for each token
+};
+
+using OrderTokens = void(const GemmInput& a, const GemmInput& w, Family family, std::byte* tokens);
+using MultiplyDots = void(const DotJob& job);
 using MultiplyBlock = void(const BlockJob& job, const PanelLayout& layout, AheadQueue& ahead, FinishTile* finish);
 using MultiplyStaged = void(const StagedJob& job, const PanelLayout& layout, AheadQueue& ahead);
 /// Finishes the squares of a StagedJob. The staged lines are the rows of `region` or, if they are `w`'s, its columns.
@@ -120,6 +137,8 @@ Pack* pack_kernel();
 Stage* stage_kernel();
 MultiplyBlock* multiply_block_kernel();
 MultiplyStaged* multiply_staged_kernel();
+OrderTokens* order_tokens_kernel();
+MultiplyDots* multiply_dots_kernel();
 FinishTile* finish_tile_kernel();
 FinishSquares* finish_squares_kernel();
 ReadVector* read_vector_kernel();

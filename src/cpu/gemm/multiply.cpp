@@ -14,16 +14,15 @@ namespace {
 
 /// Runs down one tile's width, so that its panels of `w` stay in L1. Returns the sums that follow.
 template <class F>
-float* multiply_column(const BlockJob& job, const PanelLayout& layout, AheadQueue& ahead, FinishTile* finish, Index panel, Index count,
-                       float* sums) {
+float* multiply_column(const BlockJob& job, const PanelLayout& layout, AheadQueue& ahead, FinishTile* finish,
+                       Index panel, Index count, float* sums) {
   HWY_ALIGN float finished[F::kPanels * PackedRows::kPanelFloats];
   const Index words = layout.words(job.depth);
   for (Index row = 0; row < job.rows; row += kTileRows, sums += count * PackedRows::kPanelFloats) {
     const std::byte* a_panel = job.a + row / kLanes * layout.bytes;
     const std::byte* a = a_panel + row % kLanes * 4;
     const PanelScales kind = hwy::IsSame<F, Int8Family>() ? *at<PanelScales>(a_panel, layout.kind) : PanelScales::kAny;
-    const TileOperands tile{
-        a, a + layout.scales, job.w + panel * layout.bytes, words, kind, &ahead.front()};
+    const TileOperands tile{a, a + layout.scales, job.w + panel * layout.bytes, words, kind, &ahead.front()};
     const Region region{row, panel * kLanes, std::min(kTileRows, job.rows - row),
                         std::min(count * kLanes, job.cols - panel * kLanes)};
     const float* before = job.is_first ? kZeroSums : sums;
@@ -73,7 +72,8 @@ void multiply_staged_as(const StagedJob& job, const PanelLayout& layout, AheadQu
                               job.staged + staged_scales(kLanes) + row * 4,
                               job.panels + panel * layout.bytes,
                               words,
-                              PanelScales::kAny, &ahead.front()};
+                              PanelScales::kAny,
+                              &ahead.front()};
       float* sums = job.sums + panel * StagedRows::kPanelFloats + row * kLanes;
       const float* before = job.is_first ? kZeroSums : sums;
       if (count == 1) {

@@ -6,9 +6,7 @@
 #define HWY_TARGET_INCLUDE "cpu/gemm/pack.cpp"
 #include <hwy/foreach_target.h>
 
-#include "cpu/gemm/families-inl.h"
-#include "cpu/simd/decode-inl.h"
-#include "cpu/simd/pairs-inl.h"
+#include "cpu/gemm/lookup-inl.h"
 #include "cpu/simd/read-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -24,7 +22,8 @@ HWY_INLINE F32s leading_part(F32s rest) {
   const U32s half = kTf32 ? hn::Set(kU32, 0x1000)
                           : hn::Add(hn::And(hn::ShiftRight<16>(bits), hn::Set(kU32, 1)), hn::Set(kU32, 0x7FFF));
   const U32s rounded = hn::And(hn::Add(bits, half), hn::Set(kU32, kTf32 ? ~0x1FFFU : ~0xFFFFU));
-  return hn::BitCast(kF32, hn::IfThenElse(hn::RebindMask(kU32, hn::IsNaN(rest)), hn::Set(kU32, numerics::kNanBits), rounded));
+  return hn::BitCast(kF32,
+                     hn::IfThenElse(hn::RebindMask(kU32, hn::IsNaN(rest)), hn::Set(kU32, numerics::kNanBits), rounded));
 }
 
 template <bool kTf32, class T>
@@ -68,6 +67,11 @@ void stage(const GemmInput& x, int part, Region region, T* out, Index width) {
       }
     }
   } else if (x.q) {
+    if constexpr (sizeof(T) == 2) {
+      if (look_up_region(*x.q, region, x.in_values, out, width)) {
+        return;
+      }
+    }
     decode_region(*x.q, region, x.in_values, out, width);
   } else if (x.precision != Precision::kFloat32) {
     read_part(x.runs_across_lines() ? x.plain.transposed() : x.plain, x.precision, part, region, out, width);
@@ -160,7 +164,8 @@ HWY_INLINE U32s interleave_rows(const T* first, Index width) {
 template <class T>
 Index pack_across_directly(const GemmInput& x, Region region, const PanelLayout& layout, std::byte* panels) {
   constexpr Index kPerWord = 4 / sizeof(T);
-  if (x.q || x.precision != Precision::kFloat32 || x.plain.dtype != (kPerWord == 1 ? DType::kFloat32 : DType::kBFloat16) ||
+  if (x.q || x.precision != Precision::kFloat32 ||
+      x.plain.dtype != (kPerWord == 1 ? DType::kFloat32 : DType::kBFloat16) ||
       layout.words(region.cols) * kPerWord != region.cols) {
     return 0;
   }

@@ -114,10 +114,13 @@ Family narrowest(const tuning::OperandType& x, Precision precision) {
   return fits ? Family::kBFloat16 : Family::kFloat32;
 }
 
-Family narrowest(const GemmInput& x) {
-  return narrowest(x.q ? tuning::OperandType{.scheme = x.q->scheme, .blocks_follow_sum = blocks_follow_sum(x)}
-                       : tuning::OperandType{.dtype = x.plain.dtype},
-                   x.precision);
+tuning::OperandType type_of(const GemmInput& x, bool is_b) {
+  tuning::OperandType type{.dtype = x.plain.dtype, .transposed = x.runs_across_lines() != is_b};
+  if (x.q) {
+    type.scheme = x.q->scheme;
+    type.blocks_follow_sum = blocks_follow_sum(x);
+  }
+  return type;
 }
 
 Family common_family(Family a, Family w, const KernelTraits& traits) {
@@ -142,6 +145,28 @@ void place_scales(GemmInput& x, Family family, ScaleRange range) {
   }
 }
 
+GemmPlan plan_dots(GemmInput& a, GemmInput& w, GemmPlan plan, const KernelTraits& traits) {
+  const QuantizedMatrix& q = *w.q;  // NOLINT(bugprone-unchecked-optional-access)
+  const ScaleRange a_range = range_of(a);
+  // Block scales meet float32 partial sums alone, unless `a` owes a factor too. Reading them all would take long.
+  const bool a_owes = a.q && (block_length(a) == Block::kWhole || a.q->globals != nullptr);
+  const bool meets_no_scale = block_length(w) != Block::kWhole && q.globals == nullptr && !a_owes;
+  const bool moderate = is_moderate(a_range, meets_no_scale ? ScaleRange{} : range_of(w));
+  const bool has_lookup = moderate && (q.is_packed() || traits.has_bfloat16);
+
+  plan.is_dot = true;
+  plan.panel_depth = a.depth;
+  const bool narrow = has_lookup && traits.has_bfloat16 && plan.family != Family::kFloat32;
+  plan.family = narrow ? Family::kBFloat16 : Family::kFloat32;
+  place_scales(a, plan.family, a_range);
+  if (a.on_partial_sums) {
+    plan.family = Family::kFloat32;
+    a.in_values = Scaling::kAll;
+  }
+  w.in_values = has_lookup ? Scaling::kNone : Scaling::kAll;
+  return plan;
+}
+
 }  // namespace
 
 GemmInput::GemmInput(const GemmOperand& x, const GemmCall& call)
@@ -155,13 +180,26 @@ GemmInput::GemmInput(const GemmOperand& x, const GemmCall& call)
   }
 }
 
+bool takes_dots(const tuning::GemmProblem& problem, Index rows) {
+  constexpr Index kMostTokens = 8;
+  constexpr Index kShortestSum = 64;
+  return rows <= kMostTokens && problem.k >= kShortestSum && problem.b.scheme && problem.b.transposed &&
+         problem.b.blocks_follow_sum && !(problem.a.scheme && problem.a.transposed) &&
+         numerics::part_count(problem.precision) == 1;
+}
+
 Family family_of(const tuning::GemmProblem& problem, const KernelTraits& traits) {
   return common_family(narrowest(problem.a, problem.precision), narrowest(problem.b, problem.precision), traits);
 }
 
-GemmPlan plan_gemm(GemmInput& a, GemmInput& w, const KernelTraits& traits, bool force_float32) {
-  GemmPlan plan{.family = force_float32 ? Family::kFloat32 : common_family(narrowest(a), narrowest(w), traits),
+GemmPlan plan_gemm(GemmInput& a, GemmInput& w, const KernelTraits& traits, ForcedOrder forced) {
+  const tuning::GemmProblem problem{
+      .k = a.depth, .a = type_of(a, false), .b = type_of(w, true), .precision = std::max(a.precision, w.precision)};
+  GemmPlan plan{.family = forced == ForcedOrder::kFloat32 ? Family::kFloat32 : family_of(problem, traits),
                 .terms = numerics::terms_of(a.parts, w.parts)};
+  if (forced == ForcedOrder::kNone && takes_dots(problem, a.rows)) {
+    return plan_dots(a, w, plan, traits);
+  }
   const bool narrow = plan.family != Family::kFloat32;
   const ScaleRange a_range = narrow ? range_of(a) : ScaleRange{};
   const ScaleRange w_range = narrow ? range_of(w) : ScaleRange{};
@@ -185,8 +223,8 @@ GemmPlan plan_gemm(GemmInput& a, GemmInput& w, const KernelTraits& traits, bool 
   return plan;
 }
 
-void line_factors(const GemmInput& x, Family family, Index first, Index count, float* out) {
-  if (!x.q || family == Family::kFloat32) {
+void line_factors(const GemmInput& x, Index first, Index count, float* out) {
+  if (!x.q || x.in_values == Scaling::kAll) {
     std::fill_n(out, count, 1.0F);
     return;
   }

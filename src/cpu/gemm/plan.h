@@ -44,7 +44,11 @@ struct GemmInput {
   }
 };
 
+/// The orders of summing that a call can force, instead of the one that its shape and types give.
+enum class ForcedOrder : std::uint8_t { kNone, kFloat32, kPanels };
+
 struct GemmPlan {
+  bool is_dot = false;  ///< whether lanes run along the sum, for a few tokens; there are then no panels
   Family family = Family::kFloat32;
   Index period = 0;       ///< elements in each partial sum that is scaled; 0 if none is
   Index panel_depth = 0;  ///< elements that are summed from zero before they join the total
@@ -53,12 +57,15 @@ struct GemmPlan {
 
 /// Chooses the narrowest family that holds both operands exactly, and completes them. Only shapes, schemes and the
 /// range of the scales enter into it, so the order of the sums does not depend on threads or tiles.
-GemmPlan plan_gemm(GemmInput& a, GemmInput& w, const KernelTraits& traits, bool force_float32);
+GemmPlan plan_gemm(GemmInput& a, GemmInput& w, const KernelTraits& traits, ForcedOrder forced);
+
+/// Whether `rows` rows of a problem take the dot kernel.
+bool takes_dots(const tuning::GemmProblem& problem, Index rows);
 
 /// The family of a problem whose scales are moderate.
 Family family_of(const tuning::GemmProblem& problem, const KernelTraits& traits);
 
 /// Fills `out` with the factor that the epilogue owes each of `count` lines.
-void line_factors(const GemmInput& x, Family family, Index first, Index count, float* out);
+void line_factors(const GemmInput& x, Index first, Index count, float* out);
 
 }  // namespace nybble::cpu

@@ -26,7 +26,8 @@ void fetch_scales(const QuantizedMatrix& q, Region region) {
   const Index size = q.scheme.scale_format ? 1 : 4;
   const Index first = q.scale_index(region.row, region.col) * size;
   const Index last = q.scale_index(region.row + region.rows - 1, region.col + region.cols - 1) * size;
-  for (Index byte = first; byte <= last; byte += region.cols == q.cols ? 64 : std::max<Index>(q.scale_cols * size, 64)) {
+  for (Index byte = first; byte <= last;
+       byte += region.cols == q.cols ? 64 : std::max<Index>(q.scale_cols * size, 64)) {
     __builtin_prefetch(q.scales + byte, 0, 2);
   }
 }
@@ -63,7 +64,8 @@ struct CpuProduct::Task {
     col_factors = floats(cols);
     bias = floats(cols);
     alphas = floats(cols);
-    part_bytes = blocked ? product.strip_lines_ / lanes * product.layout_.bytes : kStagedBytes;
+    part_bytes = blocked ? product.strip_lines_ / lanes * product.layout_.bytes
+                         : (product.plan_.is_dot ? 2 * token_bytes(product.a_.depth) : kStagedBytes);
     strip = take(product.other().parts * part_bytes);
     const bool one_pass = product.depths_ * product.plan_.terms.count == 1;
     sums = floats(product.run_lines_ * (blocked ? (one_pass ? 0 : product.strip_lines_) : lanes));
@@ -101,7 +103,7 @@ CpuProduct::CpuProduct(const GemmCall& call, const GemmJob& job, const Schedule&
       a_(job.a, call),
       w_(job.w, call),
       traits_(kernel_traits()),
-      plan_(plan_gemm(a_, w_, traits_, wish.float32)),
+      plan_(plan_gemm(a_, w_, traits_, wish.order)),
       layout_(plan_, traits_.lanes),
       schedule_(workload().complete(wish, most_threads)),
       depths_(std::max<Index>(ceil_div(a_.depth, plan_.panel_depth), 1)),
@@ -112,14 +114,16 @@ CpuProduct::CpuProduct(const GemmCall& call, const GemmJob& job, const Schedule&
   block_lines_ = round_up(ceil_div(packed().rows, ceil_div(packed().rows, schedule_.block)), packed_unit_);
   run_lines_ = round_up(ceil_div(block_lines_, schedule_.runs), packed_unit_);
   strip_lines_ = round_up(ceil_div(other().rows, strips_), other_unit_);
-  packed_bytes_ = panel_offset(depths_, 0);
+  packed_bytes_ = plan_.is_dot ? a_.rows * token_bytes(a_.depth) : panel_offset(depths_, 0);
   const Index sums = job.bias_grad != nullptr ? ceil_div(a_.rows, traits_.tile_rows) * round_up(w_.rows, kPadding) : 0;
   shared_bytes_ = packed_bytes_ + 4 * sums;
   task_bytes_ = Task(*this, nullptr).bytes;
 }
 
 bool CpuProduct::is_alike(const GemmJob& left, const GemmJob& right) {
-  const auto key = [](const GemmOperand& x) { return std::tuple(x.lines, x.depth, x.plain.dtype, x.runs_across_lines()); };
+  const auto key = [](const GemmOperand& x) {
+    return std::tuple(x.lines, x.depth, x.plain.dtype, x.runs_across_lines());
+  };
   return left.a.q == nullptr && left.w.q == nullptr && right.a.q == nullptr && right.w.q == nullptr &&
          key(left.a) == key(right.a) && key(left.w) == key(right.w);
 }
@@ -164,6 +168,10 @@ void CpuProduct::run(std::byte* scratch) const {
 
 void CpuProduct::pack_block(Index first, Index lines, std::byte* panels) const {
   constexpr Index kElementsWorthAThread = 32768;
+  if (plan_.is_dot) {
+    order_tokens_kernel()(a_, w_, plan_.family, panels);
+    return;
+  }
   const GemmInput& x = packed();
   // Consecutive pieces continue each other in memory.
   const Index step = x.runs_across_lines() ? kMaxPackLines : traits_.lanes;
@@ -183,8 +191,8 @@ void CpuProduct::pack_block(Index first, Index lines, std::byte* panels) const {
 void CpuProduct::run_task(Task& task) const {
   const Region region = task.region;
   const Index padded = round_up(region.cols, kPadding);
-  line_factors(a_, plan_.family, region.row, region.rows, task.row_factors);
-  line_factors(w_, plan_.family, region.col, region.cols, task.col_factors);
+  line_factors(a_, region.row, region.rows, task.row_factors);
+  line_factors(w_, region.col, region.cols, task.col_factors);
   std::fill(task.col_factors + region.cols, task.col_factors + padded, 0.0F);
   job_->bias ? read_row(*job_->bias, region.col, region.cols, task.bias) : void(std::fill_n(task.bias, padded, 0.0F));
   if (call_.alphas) {
@@ -194,7 +202,13 @@ void CpuProduct::run_task(Task& task) const {
     task.alphas[i] = call_.alphas ? call_.alpha * task.alphas[i] : call_.alpha;
   }
 
-  schedule_.flow == Flow::kBlocked ? multiply_blocked(task) : multiply_streamed(task);
+  if (plan_.is_dot) {
+    multiply_dots(task);
+  } else if (schedule_.flow == Flow::kBlocked) {
+    multiply_blocked(task);
+  } else {
+    multiply_streamed(task);
+  }
   if (call_.amax != nullptr) {
     const std::atomic_ref amax(*static_cast<numerics::u32*>(static_cast<void*>(call_.amax)));
     for (numerics::u32 seen = amax; seen < task.amax && !amax.compare_exchange_weak(seen, task.amax);) {
@@ -222,14 +236,17 @@ void CpuProduct::push_outputs(AheadQueue& ahead, Region region) const {
   ahead.push({q, region});
 }
 
-/// What the band that follows will need: the one from `row` on, or else the first of the next depth or, probably, strip.
+/// What the band that follows will need: the one from `row` on, or else the first of the next depth or, probably,
+/// strip.
 AheadQueue CpuProduct::ahead_of_band(Region region, Index depth, Index row) const {
   AheadQueue ahead;
   if (row == region.rows) {
     row = 0;
     depth = (depth + 1) % depths_;
     region.col += depth == 0 ? region.cols : 0;
-    ahead.push(region.col < w_.rows ? ahead_of(w_, {region.col, depth * plan_.panel_depth, region.cols, plan_.panel_depth}) : following_);
+    ahead.push(region.col < w_.rows
+                   ? ahead_of(w_, {region.col, depth * plan_.panel_depth, region.cols, plan_.panel_depth})
+                   : following_);
   }
   if (depth + 1 == depths_) {
     push_outputs(ahead, {region.row + row, region.col, std::min(schedule_.band, region.rows - row), region.cols});
@@ -299,6 +316,19 @@ void CpuProduct::multiply_streamed(const Task& task) const {
     finish_squares_kernel()(task.sums, streams_a() ? Side::kA : Side::kW,
                             streams_a() ? Region{line, 0, count, region.cols} : Region{0, line, region.rows, count},
                             epilogue);
+  }
+  quantize(task, 0, region.rows);
+}
+
+void CpuProduct::multiply_dots(const Task& task) const {
+  const Region region = task.region;
+  const Epilogue epilogue = epilogue_at(task, 0);
+  MultiplyDots* multiply = multiply_dots_kernel();
+  FinishSquares* finish = finish_squares_kernel();
+  for (Index line = 0; line < region.cols; line += traits_.lanes) {
+    const Index count = std::min(traits_.lanes, region.cols - line);
+    multiply({task.panels, region.rows, w_, region.col + line, count, plan_.family, task.strip, task.sums});
+    finish(task.sums, Side::kA, {0, line, region.rows, count}, epilogue);
   }
   quantize(task, 0, region.rows);
 }

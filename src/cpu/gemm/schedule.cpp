@@ -7,10 +7,12 @@
 namespace nybble::cpu {
 namespace {
 
-// The first three in the order of Flow. `w` is the transpose of what users call `b`.
-constexpr std::string_view kNames[] = {"blocked", "stream_b", "stream_a", "per_group"};
-constexpr std::string_view kParameters[] = {"strip", "block", "runs", "threads", "family", "band"};
-constexpr std::string_view kFamilies[] = {"fp32"};
+// The first four in the order of Flow. `w` is the transpose of what users call `b`.
+constexpr std::string_view kNames[] = {"blocked", "stream_b", "stream_a", "dot", "per_group"};
+constexpr std::string_view kParameters[] = {"band", "block", "runs", "strip", "threads", "family"};
+constexpr std::string_view kFamilies[] = {"fp32", "panels"};
+
+constexpr std::size_t kPerGroup = 4;
 
 constexpr Index kStripLines = 192;
 constexpr Index kStreamedLines = 512;
@@ -41,8 +43,8 @@ struct Handling {
 
 Schedule Schedule::of(const Solution& solution) {
   const std::size_t name = find_name("solution", solution.name, kNames);
-  const std::span parameters(kParameters);
-  solution.check_parameters(name == 0 ? parameters : (name == 3 ? parameters.subspan(3, 2) : parameters.first(5)));
+  constexpr std::size_t kFirstParameter[] = {0, 1, 1, 3, 4};
+  solution.check_parameters(std::span(kParameters).subspan(kFirstParameter[name]));
   const auto lines = [&](std::string_view parameter, Index most) {
     const Index value = solution.number(parameter, 16, most).value_or(0);
     if (value % 16 != 0) {
@@ -51,21 +53,21 @@ Schedule Schedule::of(const Solution& solution) {
     return value;
   };
   const std::optional<std::string_view> family = solution.find("family");
-  return {name == 3 ? std::nullopt : std::optional(static_cast<Flow>(name)),
+  return {name == kPerGroup ? std::nullopt : std::optional(static_cast<Flow>(name)),
           lines("strip", 4096),
           lines("block", 16384),
           lines("band", 16384),
           solution.number("runs", 1, 4096).value_or(0),
           static_cast<int>(solution.number("threads", 1, 4096).value_or(0)),
-          family && find_name("family", *family, kFamilies) == 0};
+          static_cast<ForcedOrder>(family ? 1 + find_name("family", *family, kFamilies) : 0)};
 }
 
 Solution Schedule::solution() const {
-  Solution solution{std::string(kNames[flow ? static_cast<int>(*flow) : 3])};
+  Solution solution{std::string(kNames[flow ? static_cast<std::size_t>(*flow) : kPerGroup])};
   for (const auto& [name, value] : {std::pair<const char*, Index>{"strip", strip},
-                                    {"block", block},
+                                    {"block", flow != Flow::kDot ? block : 0},
                                     {"band", flow == Flow::kBlocked ? band : 0},
-                                    {"runs", runs},
+                                    {"runs", flow != Flow::kDot ? runs : 0},
                                     {"threads", threads}}) {
     if (value != 0) {
       solution.parameters.emplace_back(name, std::to_string(value));
@@ -116,15 +118,18 @@ double Workload::cycles(const Schedule& schedule) const {
 
 Schedule Workload::complete(Schedule wish, int most_threads) const {
   const auto can_take = [&](Flow flow) {
-    return obstacle(flow, plan.family, a.runs_across_lines(), w.runs_across_lines()) == nullptr;
+    return (flow == Flow::kDot) == plan.is_dot &&
+           obstacle(flow, plan.family, a.runs_across_lines(), w.runs_across_lines()) == nullptr;
   };
-  if (wish.flow && !can_take(*wish.flow)) {  // a record knows types, and not the scales that can change the family
+  // A solution knows types, but not each group's rows, nor the scales that can change the family.
+  if (wish.flow && !can_take(*wish.flow)) {
     wish = {.threads = wish.threads};
   }
+  wish.runs = plan.is_dot ? 1 : wish.runs;
   const auto either = [](Index wished, Index otherwise) { return wished != 0 ? wished : otherwise; };
   Schedule best;
   double least = std::numeric_limits<double>::infinity();
-  for (const Flow flow : {Flow::kBlocked, Flow::kStreamW, Flow::kStreamA}) {
+  for (const Flow flow : {Flow::kBlocked, Flow::kStreamW, Flow::kStreamA, Flow::kDot}) {
     if (wish.flow.value_or(flow) != flow || !can_take(flow)) {
       continue;
     }
@@ -164,7 +169,7 @@ std::vector<Schedule> Workload::alternatives(const Schedule& chosen, int most_th
       found.push_back(schedule);
     }
   };
-  for (const Flow flow : {Flow::kBlocked, Flow::kStreamW, Flow::kStreamA}) {
+  for (const Flow flow : {Flow::kBlocked, Flow::kStreamW, Flow::kStreamA, Flow::kDot}) {
     const int threads = chosen.threads;
     for (const int other : {threads, std::max(threads / 2, 1), 2 * threads}) {
       consider({.flow = flow, .threads = other});

@@ -10,6 +10,7 @@ enum class Flow : std::uint8_t {
   kBlocked,  ///< `a` is packed, and a task packs its strip of `w`
   kStreamW,  ///< `a` is packed, and `w` only passes through L1: for few rows
   kStreamA,  ///< the same with `w` packed: for few columns
+  kDot,      ///< the one flow of a plan that `is_dot`
 };
 
 /// A size of 0 is one that the model is still to choose.
@@ -20,7 +21,7 @@ struct Schedule {
   Index band = 0;  ///< lines of a block that stay in L2 while a strip goes by
   Index runs = 0;  ///< tasks that share out a block. They make more tasks, but each reads the strip again
   int threads = 0;
-  bool float32 = false;  ///< the one choice that does change bits: the float32 family, whatever the types
+  ForcedOrder order = ForcedOrder::kNone;  ///< the one choice that does change bits
 
   /// Throws ValueError if there is no such solution.
   static Schedule of(const Solution& solution);

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +13,8 @@ from nybble import _core
 from nybble._plan import ROLES, Plan
 from nybble.errors import ArgumentError, ShapeError
 from nybble.pytorch import _autograd_state as autograd
+
+_HAS_DISTRIBUTED = dist.is_available()
 
 
 class DelayedState:
@@ -82,12 +83,11 @@ def unit_scale(experts: int, device: torch.device) -> torch.Tensor:
 
 def update_scales(states: Iterable[DelayedState], after_backward: bool) -> None:
     """A row that has recorded no amax since its last update stays as it is, so updating twice does no harm."""
-    if dist.is_available() and dist.is_initialized():
+    if _HAS_DISTRIBUTED and dist.is_initialized():
         _share_amaxes([state for state in states if state.plan is not None and state.plan.reduce_amax])
-    batches = collections.defaultdict(list)
+    batches: dict[tuple[Any, torch.device], list[tuple[torch.Tensor, torch.Tensor]]] = {}
     for state in states:
-        assert state.plan is not None
-        batches[state.plan, state.scale.device].append((state.scale, state.amax_history))
+        batches.setdefault((state.plan, state.scale.device), []).append((state.scale, state.amax_history))
         state.version += 1
     for (plan, _), layers in batches.items():
         _core.update_scales(plan.native, layers, after_backward)

@@ -146,7 +146,8 @@ def linear(
         m_splits: How many rows of `x` each expert takes, in order.
     """
     weights = weight if isinstance(weight, (list, tuple)) else (weight,)
-    inp: Any = x.stand_in if type(x) is Activated else x
+    is_pending = type(x) is Activated
+    inp: Any = x[0] if is_pending else x
     out_dtype = _checked_dtype(inp, weights[0], bias)
     if m_splits is not None or len(weights) > 1:
         _check_weights(weights, m_splits)
@@ -159,22 +160,13 @@ def linear(
     else:
         how = state.begin(inp.device, grad_enabled, training)
         fuses = how is not None and how.plan.quantizes_backward
-        has_options = (
-            accumulate or defer or norm or activation or m_splits is not None or is_first_microbatch is not None
-        )
-        if (
-            how
-            and fuses
-            and not has_options
-            and type(x) is not Activated
-            and type(weight) in _PLAIN_TYPES
-            and not how.is_recompute
-        ):
+        is_bare = type(weight) in _PLAIN_TYPES and not (is_pending or accumulate or defer or norm or activation)
+        if is_bare and how and fuses and m_splits is None and is_first_microbatch is None and not how.is_recompute:
             if grad_enabled:
                 return bare.BareLinear.apply(x, weight, bias, (state, how, out_dtype))
             return bare.forward(how, out_dtype, inp, weights[0], bias, False, False)[0]
 
-    if inp is not x and (norm is not None or not fuses):
+    if is_pending and (norm is not None or not fuses):
         raise NybbleError("linear: an activation that was left for this call needs the same recipe here, and no norm")
     if norm is not None and (not fuses or m_splits is not None):
         x, norm = normalize(inp, *norm), None

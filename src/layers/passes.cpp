@@ -16,10 +16,11 @@ void update_rows(const Context& ctx, const Recipe& recipe, std::span<const Layer
     if (!recipe.delayed || !scales.history) {
       throw ValueError("update: needs a recipe with delayed scaling and scales with a history");
     }
+    const TensorView& history = *scales.history;
     for (std::int64_t start = 0; start < std::max<std::int64_t>(scales.multipliers.count(), 1); start += kRoles) {
       for (int role = first; role <= last; ++role) {
-        updates.push_back({(*scales.history)[start + role], scales.multipliers[start + role],
-                           schemes_of(recipe, Role(role)).rowwise.format});
+        updates.push_back(
+            {history[start + role], scales.multipliers[start + role], schemes_of(recipe, Role(role)).rowwise.format});
       }
     }
   }

@@ -27,6 +27,7 @@ class Encoding:
         kind: The formats of the elements and of the scales.
         form: Whether global scales, of the weight and of the input, are a "multiplier" or a "divisor".
         code_bytes: If not 0, a row of codes is cut into runs of that many bytes, in one more dimension.
+        aliases: Pairs of a name above and another that some writers use for it.
     """
 
     dialect: str
@@ -38,10 +39,13 @@ class Encoding:
     input_scale: str | None = None
     form: str = "multiplier"
     code_bytes: int = 0
+    aliases: tuple[tuple[str, str], ...] = ()
 
 
 FP8, MXFP8, MXFP4, NVFP4 = ("e4m3", "float32"), ("e4m3", "e8m0"), ("e2m1", "e8m0"), ("e2m1", "e4m3")
 COMPRESSED_TENSORS = "compressed-tensors"
+_INVERSE = "weight_scale_inv"  # it multiplies, despite its name
+_FP8_ALIASES = ((_INVERSE, "scale"), (_INVERSE, "weight_scale"), ("activation_scale", "input_scale"))
 
 ENCODINGS = (
     Encoding(COMPRESSED_TENSORS, "float-quantized", FP8, input_scale="input_scale"),
@@ -59,8 +63,8 @@ ENCODINGS = (
     Encoding("modelopt", "FP8", FP8, input_scale="input_scale"),
     Encoding("modelopt", "MXFP8", MXFP8),
     Encoding("modelopt", "NVFP4", NVFP4, global_scale="weight_scale_2", input_scale="input_scale"),
-    Encoding("fp8", "e4m3", FP8, scales="weight_scale_inv", input_scale="activation_scale"),  # it multiplies
-    Encoding("fp8", "fp4", MXFP4, scales="weight_scale_inv"),
+    Encoding("fp8", "e4m3", FP8, scales=_INVERSE, input_scale="activation_scale", aliases=_FP8_ALIASES),
+    Encoding("fp8", "fp4", MXFP4, scales=_INVERSE, aliases=_FP8_ALIASES),
     Encoding("mxfp4", "mxfp4", MXFP4, codes="blocks", scales="scales", code_bytes=16),
     Encoding("quark", "fp8_e4m3", FP8, input_scale="input_scale"),
     Encoding("quark", "fp4", MXFP4),

@@ -2,5 +2,6 @@
 
 from nybble.pytorch.packed import pack, packed_weights
 from nybble.pytorch.packed_weight import PackedWeight
+from nybble.pytorch.pretrained import from_pretrained
 
-__all__ = ["PackedWeight", "pack", "packed_weights"]
+__all__ = ["PackedWeight", "from_pretrained", "pack", "packed_weights"]

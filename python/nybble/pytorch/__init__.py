@@ -7,6 +7,7 @@ from nybble.pytorch._exports_fused import *  # noqa: F403
 from nybble.pytorch._exports_linear import *  # noqa: F403
 from nybble.pytorch._exports_loader import *  # noqa: F403
 from nybble.pytorch._exports_moe import *  # noqa: F403
+from nybble.pytorch._exports_parallel import *  # noqa: F403
 from nybble.pytorch.contexts import (
     autocast,
     fp8_autocast,

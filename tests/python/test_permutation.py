@@ -73,7 +73,7 @@ def test_without_weights_a_mask_sums_and_an_index_restores_order():
     restored = te.moe_unpermute(*te.moe_permute(x, index, 0, map_type="index"), map_type="index")
 
     torch.testing.assert_close(summed, x * mask.sum(1, keepdim=True))
-    assert_same(restored, x.repeat_interleave(3, 0).where(index.view(-1, 1) >= 0, 0))
+    assert_same(restored, x.repeat(3, 1).where(index.T.reshape(-1, 1) >= 0, 0))
 
 
 @pytest.mark.parametrize("align", [1, 4])

@@ -143,7 +143,7 @@ def moe_unpermute(
     Args:
         row_id_map: From the function that made the rows.
         merging_probs: Weights, shaped like the routing map, which get a gradient. An "index" map without them sums
-            nothing: it gives `tokens * k` rows, in the order of the flattened routing map.
+            nothing: it gives `k * tokens` rows, every token's first choice, then every token's second, and so on.
         restore_shape: Is checked against the result's, which the map knows.
         probs: The older name of `merging_probs`.
         pad_offsets: Is not needed, since the map includes the padding.
@@ -165,7 +165,7 @@ def moe_unpermute(
     if weights is not None:
         _check_probs(op, "merging_probs", weights, (tokens, slots), inp.device)
     elif map_type == "index":
-        row_id_map = row_id_map.reshape(tokens * slots, 1, 2)
+        row_id_map = row_id_map.transpose(0, 1).reshape(slots * tokens, 1, 2)
     shape = (row_id_map.shape[0], inp.shape[1])
     if restore_shape is not None and tuple(restore_shape) != shape:
         raise ShapeError(f"{op}: restore_shape is {list(restore_shape)}, but the map and inp give {list(shape)}")

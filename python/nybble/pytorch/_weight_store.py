@@ -47,6 +47,7 @@ class Store:
 
     Attributes:
         initial: Under `preserve_high_precision_init_val`, the values before quantization, until they are cleared.
+        initial_amax: The least amax by which the first values are scaled.
     """
 
     codes: Tensor
@@ -56,6 +57,7 @@ class Store:
     master: Tensor | None = None
     preserves_initial: bool = False
     initial: Tensor | None = None
+    initial_amax: float = 0.0
 
     @classmethod
     def zeros(cls, key: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Store:
@@ -80,6 +82,12 @@ class Store:
     def quantize(self, values: Tensor) -> None:
         """Rewrites the codes in place, because a CUDA graph may hold their address."""
         _store_values(self.codes, self.key, values)
+
+    def initial_codes(self, values: Tensor) -> Tensor:
+        """What `codes` are if `values` are the first ones."""
+        scheme, codes = scheme_of(self.key), torch.zeros_like(self.codes)
+        _store_values(codes, key_of(scheme.replace(amax_floor=max(scheme.amax_floor, self.initial_amax))), values)
+        return codes
 
     def copy(self, dtype: torch.dtype, device: torch.device) -> Store:
         master = None if self.master is None else self.master.to(device, dtype, copy=True)

@@ -30,7 +30,7 @@ from nybble._plan import Plan
 from nybble.errors import ArgumentError
 from nybble.pytorch._weight_store import Store, key_of, scheme_of
 from nybble.pytorch._weight_tensor import QuantizedTensor
-from nybble.recipe import Float8CurrentScaling, Recipe
+from nybble.recipe import DelayedScaling, Float8CurrentScaling, Recipe
 
 __all__ = ["QuantizedTensor", "fp8_model_init", "quantized_model_init"]
 
@@ -41,6 +41,7 @@ CODES_SUFFIX = ".codes"
 class _Storage(NamedTuple):
     key: str
     preserves_initial: bool
+    initial_amax: float
 
 
 _storage: contextvars.ContextVar[_Storage | None] = contextvars.ContextVar("nybble_weight_storage", default=None)
@@ -63,7 +64,9 @@ def quantized_model_init(
     recipe = Float8CurrentScaling() if recipe is None else recipe
     check_type("recipe", recipe, Recipe)
     preserves = bool(preserve_high_precision_init_val)
-    token = _storage.set(_Storage(key_of(recipe.schemes()["weight"][0]), preserves) if enabled else None)
+    # Delayed scaling's first step casts a plain weight unscaled, so a stored one starts with those codes too.
+    amax = float(recipe.fp8_format.value.max_fwd) if isinstance(recipe, DelayedScaling) else 0.0
+    token = _storage.set(_Storage(key_of(recipe.schemes()["weight"][0]), preserves, amax) if enabled else None)
     try:
         yield
     finally:
@@ -89,6 +92,7 @@ def matrix_parameter(values: Tensor) -> torch.nn.Parameter:
         return values if isinstance(values, torch.nn.Parameter) else torch.nn.Parameter(values)
     weight = QuantizedTensor(Store.zeros(storage.key, values.shape, values.dtype, values.device))
     weight._store.preserves_initial = storage.preserves_initial
+    weight._store.initial_amax = storage.initial_amax
     _start_from(weight, values.detach())
     return torch.nn.Parameter(weight, values.requires_grad or not isinstance(values, torch.nn.Parameter))
 
@@ -106,6 +110,8 @@ def initialise(weight: Tensor, method: Callable[[Tensor], object]) -> None:
 
 def _start_from(weight: QuantizedTensor, values: Tensor) -> None:
     weight.quantize_(values)
+    if weight._store.initial_amax:
+        weight.codes.copy_(weight._store.initial_codes(values))
     if weight._store.preserves_initial and not values.is_meta:
         weight._store.initial = values.to("cpu", copy=True)
 

@@ -26,6 +26,12 @@ def check_range(owner: str, name: str, value: float | Tensor, end: float = math.
         raise ArgumentError(f"{owner}: {name} is {value}, expected at least 0 and less than {end}")
 
 
+def _shards(parameter: Any, grad: Any, *states: Any) -> list[Any]:
+    if grad.placements != parameter.placements:
+        grad = grad.redistribute(placements=parameter.placements)
+    return [None if tensor is None else tensor.to_local() for tensor in (parameter, grad, *states)]
+
+
 class Batch:
     """Updates that one rule applies to."""
 
@@ -40,6 +46,9 @@ class Batch:
         """`first` and `second` are the moments."""
         if grad.layout is not torch.strided:
             raise ArgumentTypeError(f"a gradient has layout {grad.layout}, expected a dense one")
+        self.parameters.append(parameter)
+        if type(grad) is not Tensor and hasattr(parameter, "placements"):  # a DTensor: each rank updates its shard
+            parameter, grad, first, second, master = _shards(parameter, grad, first, second, master)
         values, rounded = (parameter, None) if master is None else (master, parameter)
         if isinstance(parameter, QuantizedTensor):
             if master is None:
@@ -51,7 +60,6 @@ class Batch:
         tensors = values, grad, first, second, rounded
         is_plain = parameter.is_contiguous() and grad.is_contiguous()
         self.by_device[grad.get_device()].append(tensors if is_plain else self._in_memory_order(parameter, tensors))
-        self.parameters.append(parameter)
 
     def _in_memory_order(self, parameter: Tensor, tensors: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
         """Contiguous tensors for C++. Only one that is not laid out like a dense `parameter` is copied."""

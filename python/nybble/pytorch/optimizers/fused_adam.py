@@ -27,9 +27,7 @@ def _most_precise_values(parameter: Tensor) -> Tensor:
         return parameter.master.to(torch.float32, copy=True)
     if (initial := parameter._store.initial) is not None:
         initial = initial.to(parameter.device, copy=True)
-        if torch.equal(
-            QuantizedTensor.from_values(initial, parameter.scheme).codes, parameter.codes
-        ):  # not overwritten
+        if torch.equal(parameter._store.initial_codes(initial), parameter.codes):  # not overwritten
             return initial.float().contiguous()
     return parameter._store.dequantized(torch.float32)
 

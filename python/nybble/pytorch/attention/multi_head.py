@@ -18,9 +18,8 @@ from nybble.pytorch.attention.inference import InferenceParams
 from nybble.pytorch.base import Device, InitMethod
 from nybble.pytorch.layernorm_linear import LayerNormLinear
 from nybble.pytorch.linear import Linear
-from nybble.pytorch.module import ExtraStateModule
-from nybble.pytorch.normalize import normalize
 from nybble.pytorch.norms import LayerNorm, RMSNorm
+from nybble.pytorch.ops.norms import L2Normalization
 
 Tensor = torch.Tensor
 Angles = Tensor | Sequence[Tensor] | None
@@ -28,17 +27,6 @@ Angles = Tensor | Sequence[Tensor] | None
 NORMS = {"LayerNorm": LayerNorm, "RMSNorm": RMSNorm}
 
 _OWNER = "MultiheadAttention"
-
-
-class L2Normalization(ExtraStateModule):
-    """`x / sqrt(sum(x^2) + eps)` over the last dimension. It has no parameters."""
-
-    def __init__(self, *, eps: float = 1e-6) -> None:
-        super().__init__()
-        self.eps = eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        return normalize(x, kind="l2", eps=self.eps)
 
 
 def _head_norms(

@@ -1,0 +1,47 @@
+"""Norms as operations."""
+
+from __future__ import annotations
+
+import torch
+
+from nybble._arguments import check_type
+from nybble.errors import ArgumentError
+from nybble.pytorch import norms
+from nybble.pytorch.normalize import normalize
+from nybble.pytorch.ops._base import BasicOperation, as_weights_type
+
+Tensor = torch.Tensor
+
+
+class _Norm(norms._Norm, BasicOperation):
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(as_weights_type(input, self.weight))
+
+
+class LayerNorm(_Norm):
+    """`te.LayerNorm`, with the same arguments, as an operation."""
+
+    _kind = "layer"
+    bias: Tensor
+
+
+class RMSNorm(_Norm):
+    """`te.RMSNorm`, with the same arguments, as an operation."""
+
+    _kind = "rms"
+
+
+class L2Normalization(BasicOperation):
+    """`x / sqrt(sum(x^2) + eps)` over the last dimension. `seq_length` and `micro_batch_size` do nothing."""
+
+    def __init__(
+        self, *, eps: float = 1e-6, seq_length: int | None = None, micro_batch_size: int | None = None
+    ) -> None:
+        super().__init__()
+        check_type("eps", eps, (float, int))
+        if not eps >= 0:
+            raise ArgumentError(f"L2Normalization: eps is {eps}, expected 0 or more")
+        self.eps = eps
+
+    def forward(self, input: Tensor) -> Tensor:
+        return normalize(input, kind="l2", eps=float(self.eps))

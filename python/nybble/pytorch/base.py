@@ -77,6 +77,7 @@ class TransformerEngineBaseModule(QuantizingModule, ExtraStateModule):
         self.name = name
         self.tp_size = 1
         self.tp_group: Any = None
+        self.sequence_parallel = self.save_original_input = False  # Megatron-LM reads the one and sets the other
         self.get_rng_state_tracker: Callable[[], Any] | None = None
         self.rng_tracker_name: str | None = None
         self.fuse_wgrad_accumulation = self.delay_wgrad_compute = False

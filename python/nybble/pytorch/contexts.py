@@ -60,9 +60,9 @@ class autocast(contextlib.ContextDecorator):  # noqa: N801
         if torch.compiler.is_dynamo_compiling():
             enter_traced("" if recipe is None else recipe.key(**self.calibration or {}))
         elif self.calibration and recipe is not None:
-            current_scope.set(Scope(plan_for(recipe.key(**self.calibration)), self.group))
+            current_scope.set(Scope(plan_for(recipe.key(**self.calibration)), self.group, recipe))
         else:
-            current_scope.set(Scope(None if recipe is None else recipe.plan(), self.group))
+            current_scope.set(Scope(None if recipe is None else recipe.plan(), self.group, recipe))
 
     @only_inlined
     def __exit__(self, *exception: object) -> None:

@@ -13,15 +13,17 @@ from nybble.pytorch import _autograd_state as autograd
 
 if TYPE_CHECKING:
     from nybble.pytorch.delayed import DelayedState
+    from nybble.recipe import Recipe
 
 
 class Scope:
     """`plan` is None if the context is disabled. Times are numbers of autograd nodes."""
 
-    __slots__ = ("backward_pass", "entered", "exited", "grad_enabled", "group", "parent", "plan", "recorded")
+    __slots__ = ("backward_pass", "entered", "exited", "grad_enabled", "group", "parent", "plan", "recipe", "recorded")
 
-    def __init__(self, plan: Plan | None, group: Any) -> None:
+    def __init__(self, plan: Plan | None, group: Any, recipe: Recipe | None = None) -> None:
         self.plan = plan
+        self.recipe = recipe
         self.group = group
         self.parent = current_scope.get()
         self.backward_pass = autograd.backward_pass_id()

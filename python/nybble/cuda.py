@@ -12,14 +12,18 @@ from nybble.recipe import Recipe
 
 
 class Library(NamedTuple):
+    """One of NVIDIA's libraries. If it is unusable, `version` is empty and `detail` says what to install."""
+
     name: str
-    version: str  # empty if it is unusable
-    detail: str  # its path, or else what to install
+    version: str
+    detail: str  # its path, if it is usable
 
 
 class Gpu(NamedTuple):
+    """A device that the driver lists. `capability` is 90 for sm_90."""
+
     name: str
-    capability: int  # 90 for sm_90
+    capability: int
 
 
 def wheel_folders() -> list[str]:

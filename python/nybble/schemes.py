@@ -11,7 +11,10 @@ from nybble._arguments import check_type
 from nybble.errors import ArgumentError, ArgumentTypeError
 
 FORMATS: tuple[str, ...] = tuple(_core.format_names())
+"""The names of the element formats, as `encode` and `Scheme` take them."""
+
 SCHEMES: tuple[str, ...] = tuple(_core.scheme_names())
+"""The names of the built-in schemes, as `quantize` and `scheme` take them."""
 
 WHOLE_BLOCKS = {"tensor": (0, 0), "row": (1, 0)}
 _FIELD_TYPES: dict[str, type | tuple[type, ...]] = {

@@ -212,6 +212,7 @@ DIALECTS = {
         {"q_proj": STATIC_WRITER, "experts|up_proj": nvfp4_writer("modelopt")},
     ),
     "deepseek": (block_fp8(64, fmt="e4m3"), fp8_writer(64, 64, "weight_scale_inv", inputs=(1, 64))),
+    "deepseek-32": (block_fp8(32), fp8_writer(32, 32, "weight_scale_inv", inputs=(1, 32))),
     "deepseek-fp4": (
         block_fp8(32, scale_fmt="ue8m0", expert_dtype="fp4"),
         {

@@ -4,6 +4,7 @@ import copy
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ import nybble.pytorch as te
 
 pytestmark = pytest.mark.cpu_only
 
+SAMPLES = Path(__file__).parents[1] / "samples/checkpoints"
 DENSE = [dialect for dialect in DIALECTS if dialect != "gpt-oss"]
 CASES = [(family, dialect) for family in ("llama", "mixtral") for dialect in DENSE]
 STACKED = [("gpt_oss", dialect) for dialect in DIALECTS if "row" not in dialect]
@@ -23,7 +25,12 @@ STACKED += [("gpt_oss", "modelopt-fp8-row"), ("llama4", "modelopt-nvfp4"), ("lla
 
 
 def stored(folder):
-    return {name: x for file in folder.glob("*.safetensors") for name, x in load_file(file).items()}
+    return {name: x for file in folder.glob("model*.safetensors") for name, x in load_file(file).items()}
+
+
+def assert_mostly_close(actual, expected):
+    """An input that sits on a tie may round either way, which spoils the tokens after it."""
+    assert ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 1e-5
 
 
 def assert_same_tensors(actual, expected):
@@ -58,9 +65,7 @@ def test_inputs_are_rounded_as_the_checkpoint_says(tmp_path, family, dialect):
     model = te.from_pretrained(files.write(tmp_path / "source"))
     model.save_pretrained(tmp_path / "saved")
 
-    # A value that sits on a tie may round either way, which spoils the tokens after it.
-    errors = (logits(model) - logits(files.model)).norm(dim=-1) / logits(files.model).norm(dim=-1)
-    assert errors.median() < 1e-5
+    assert_mostly_close(logits(model), logits(files.model))
     assert_same_tensors(stored(tmp_path / "saved"), stored(tmp_path / "source"))
 
 
@@ -180,3 +185,40 @@ def test_arguments_are_honoured_or_refused(tmp_path):
 def test_importing_the_layers_does_not_import_transformers():
     program = "import sys, nybble.pytorch; assert 'transformers' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("folder", sorted(SAMPLES.iterdir()), ids=lambda folder: folder.name)
+def test_files_of_the_real_writers_give_the_logits_that_they_simulate(tmp_path, folder):
+    expected = load_file(folder / "expected.safetensors")
+
+    model = te.from_pretrained(folder)
+    model.save_pretrained(tmp_path)
+
+    assert_mostly_close(model(expected["tokens"]).logits, expected["logits"])
+    assert_same_tensors(stored(tmp_path), stored(folder))
+
+
+@pytest.mark.parametrize("dialect", ["ct-fp8", "ct-fp8-row", "ct-mxfp4", "ct-nvfp4a16", "ct-mixed"])
+def test_compressed_tensors_reads_what_is_saved(tmp_path, dialect):
+    pytest.importorskip("compressed_tensors")
+    model = te.from_pretrained(Files("llama", dialect).write(tmp_path / "source"), dtype=torch.bfloat16)
+
+    model.save_pretrained(tmp_path / "saved")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    logits(theirs)  # which decodes its weights
+
+    for name, module in model.named_modules():
+        for weight in te.packed_weights(module).values():
+            decoded = theirs.get_submodule(name).weight.float()
+            torch.testing.assert_close(decoded, weight.values.dequantize(), rtol=2**-6, atol=0)
+
+
+@pytest.mark.parametrize(("family", "dialect"), [("gpt_oss", "gpt-oss"), ("llama", "deepseek-32")])
+def test_transformers_reads_what_is_saved(tmp_path, family, dialect):
+    files = Files(family, dialect)
+    te.from_pretrained(files.write(tmp_path / "source")).save_pretrained(tmp_path / "saved")
+
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved", dtype=torch.bfloat16)
+
+    for name, x in files.model.state_dict().items():
+        torch.testing.assert_close(theirs.state_dict()[name].float(), x, rtol=2**-7, atol=0)

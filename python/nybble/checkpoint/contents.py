@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 import re
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from nybble.checkpoint.dialects import Quantization
 from nybble.checkpoint.encodings import part_shapes
 from nybble.checkpoint.errors import CheckpointError
 from nybble.checkpoint.naming import Names, Place
-from nybble.checkpoint.reader import Checkpoint, Entry
+from nybble.checkpoint.reader import Checkpoint, Entry, allocate
 from nybble.checkpoint.stored import StoredWeight, stem_of
 from nybble.pytorch.packed_weight import PackedWeight
 from nybble.schemes import Scheme
@@ -74,15 +75,15 @@ class Assembly:
             if "input_scale" not in piece.entries:
                 raise CheckpointError(f"{piece.stem}.{piece.row.input_scale} is missing; {advice}")
 
-    def _empty(self, part: str, device: str) -> Tensor:
+    def _empty(self, part: str) -> Tensor:
         scheme = self._scheme()
         is_codes = part == "codes" or (part == "scales" and scheme.scale_format != "float32")
         shape = part_shapes(scheme, self.place.shape)[part]
-        return torch.empty(shape, dtype=torch.uint8 if is_codes else torch.float32, device=device)
+        return torch.empty(shape, dtype=torch.uint8 if is_codes else torch.float32, device="meta")
 
     def placeholder(self) -> PackedWeight:
         """The weight on the meta device."""
-        parts = {part: self._empty(part, "meta") for part in self.parts()}
+        parts = {part: self._empty(part) for part in self.parts()}
         inputs, form = self._first.setting.activations, self._first.row.form
         values = QuantizedTensor(
             self._held(self._scheme()),
@@ -92,9 +93,10 @@ class Assembly:
         return PackedWeight(values, inputs, parts.get("input_scale"), form)
 
     def read(self, part: str) -> Tensor:
+        like = self._empty(part)
         if None in self.pieces:
-            return self._first.read(part).expand_as(self._empty(part, "meta")).contiguous()
-        stack = self._empty(part, "cpu")
+            return self._first.read(part).expand_as(like).contiguous()
+        stack = allocate(like.shape, like.dtype)
         for expert, piece in self.pieces.items():
             stack[expert] = piece.read(part)
         return stack
@@ -120,10 +122,10 @@ class Contents:
     plain: dict[str, Entry]
     carried: dict[str, Tensor]
 
-    def readers(self) -> dict[str, tuple[Callable[[str], Tensor], str]]:
-        """For each buffer of the packed layers: a function that reads it, and its argument."""
+    def readers(self) -> dict[str, Callable[[], Tensor]]:
+        """For each buffer of the packed layers, a function that reads it."""
         return {
-            f"{module}.{name}_{part}": (assembly.read, part)
+            f"{module}.{name}_{part}": functools.partial(assembly.read, part)
             for module, weights in self.packed.items()
             for name, assembly in weights.items()
             for part in assembly.parts()

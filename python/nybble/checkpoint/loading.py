@@ -13,7 +13,8 @@ from typing import Any
 import torch
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from nybble.checkpoint.contents import Contents, sort_contents
@@ -45,7 +46,7 @@ class _Unread:
 
 
 @register_quantization_config(_METHOD)
-class _Request(QuantizationConfigMixin):  # type: ignore[misc]
+class _Request(QuantizationConfigMixin):
     """Carries a function to `_Quantizer`, through transformers' copies of the config."""
 
     def __init__(self, prepare: Callable[[Any], None] | None) -> None:
@@ -57,7 +58,7 @@ class _Request(QuantizationConfigMixin):  # type: ignore[misc]
 
 
 @register_quantizer(_METHOD)
-class _Quantizer(HfQuantizer):  # type: ignore[misc]
+class _Quantizer(HfQuantizer):
     def __init__(self, quantization_config: _Request, **_: Any) -> None:
         super().__init__(quantization_config, pre_quantized=True)
 
@@ -173,7 +174,7 @@ def load(
         _pack_placeholders(model, contents)
         for name in state.keys() - contents.plain.keys():
             del state[name]
-        state.update({name: _Unread(functools.partial(*call), False) for name, call in contents.readers().items()})
+        state.update({name: _Unread(read, False) for name, read in contents.readers().items()})
         sorted_contents.append(contents)
 
     is_quantized = quantization.dialect is not None or any(map(stem_of, tensors.values()))

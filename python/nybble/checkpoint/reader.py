@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import json
 import math
+import mmap
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
@@ -37,6 +39,16 @@ DTYPES = {
     "F64": torch.float64,
 }
 _LARGEST_HEADER = 100_000_000  # the format's own limit
+_HUGE_PAGE = 2**21
+
+
+def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """An empty tensor on the CPU, in huge pages where Linux has them: they fill faster, and products stream faster."""
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    if tensor.nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
@@ -60,7 +72,7 @@ class Entry:
 
     def read(self) -> torch.Tensor:
         """A new tensor on the CPU. Threads may call this at once."""
-        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        tensor = allocate(self.shape, self.dtype)
         with self.path.open("rb") as file:
             file.seek(self.offset)
             if file.readinto(bytes_of(tensor)) != self.nbytes:

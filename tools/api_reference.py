@@ -101,7 +101,7 @@ def signature(name: str, function: Any) -> str:
         if len(lines[-1] + part) > WIDTH:
             lines.append("    ")
         lines[-1] += part
-    return "```py\n" + "\n".join(line.rstrip() for line in lines) + "\n```"
+    return "```text\n" + "\n".join(line.rstrip() for line in lines) + "\n```"
 
 
 def members(kind: type, public: set[int]) -> dict[str, Any]:

@@ -100,6 +100,9 @@ def test_layers_have_the_attributes_that_megatron_reads():
     layer = te.LayerNormLinear(8, 16)
 
     assert (layer.tp_size, layer.sequence_parallel, layer.save_original_input) == (1, False, False)
+    experts = te.GroupedLinear(2, 8, 8)
+    experts.init_fp8_metadata(num_gemms=2)
+    assert not (experts.fp8_meta["fp8_checkpoint"] or experts.fp8 or experts.fp8_calibration)
 
 
 def test_initialisers_have_their_deviations():

@@ -236,7 +236,7 @@ def test_calibration_computes_unquantized_and_sets_the_scales(kind, mode):
 def test_fp8_meta_has_transformer_engines_columns(enabled):
     layer = te.GroupedLinear(2, 8, 8, init_method=lambda weight: weight.fill_(0.5))
     x, chosen = torch.tensor([2.0, 4.0])[:, None].repeat(1, 8), recipe.DelayedScaling(amax_history_len=3)
-    assert dict(layer.fp8_meta) == {"num_gemms": 2}
+    assert dict(layer.fp8_meta) == {"num_gemms": 2, "fp8_checkpoint": False}
 
     with torch.no_grad(), te.autocast(enabled, calibrating=True, recipe=chosen):
         layer(x, [1, 1])

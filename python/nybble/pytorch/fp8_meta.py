@@ -29,7 +29,7 @@ def _columns(scale: Tensor, history: Tensor, roles: slice) -> Scaling:
 
 
 def snapshot(states: Collection[LayerState]) -> Mapping[str, Any]:
-    meta: dict[str, Any] = {"num_gemms": sum(state.experts for state in states)}
+    meta: dict[str, Any] = {"num_gemms": sum(state.experts for state in states), "fp8_checkpoint": False}
     delayed = [state.delayed for state in states if state.delayed is not None]
     if delayed and len(delayed) == len(states):
         scale, history = torch.cat([each.scale for each in delayed]), torch.cat([each.amax_history for each in delayed])

@@ -130,6 +130,12 @@ class GroupedLinear(LinearBase):
             return y, [y.new_empty(0) for _ in range(self.num_gemms)]
         return y, [bias.to(y.dtype) for bias in (biases[0].unbind() if self.single_grouped_bias else biases)]
 
+    # Megatron-LM's checkpoints use these, and `fp8_meta["fp8_checkpoint"]`, to learn that `_extra_state` is empty.
+    fp8 = fp8_calibration = False
+
+    def init_fp8_metadata(self, num_gemms: int = 1) -> None:
+        """Does nothing: scales are created by the first call that needs them, or by loading them."""
+
     def extra_repr(self) -> str:
         sizes = f"num_gemms={self.num_gemms}, in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.use_bias}"

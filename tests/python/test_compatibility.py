@@ -102,7 +102,7 @@ def test_layers_have_the_attributes_that_megatron_reads():
     assert (layer.tp_size, layer.sequence_parallel, layer.save_original_input) == (1, False, False)
     experts = te.GroupedLinear(2, 8, 8)
     experts.init_fp8_metadata(num_gemms=2)
-    assert not (experts.fp8_meta["fp8_checkpoint"] or experts.fp8 or experts.fp8_calibration)
+    assert (experts.fp8_meta["fp8_checkpoint"], experts.fp8, experts.fp8_calibration) == (False, False, False)
 
 
 def test_initialisers_have_their_deviations():

@@ -16,6 +16,14 @@ struct DelayedScale {
   std::optional<TensorView> amax;  ///< one float32, raised in place to the amax of the input
 };
 
+/// A scale that was fixed beforehand, in the place of the one that an amax would give: the float32 scale of a tensor or
+/// row under rule `kExact`, or the global scale under rule `kNvfp4`. Larger values saturate. An Inf or a NaN gets a NaN
+/// code under the former, and a NaN scale for its block under the latter.
+struct CalibratedScale {
+  TensorView values;  ///< float32: one, or one for each row if the scheme's scale is a row's
+  GlobalForm form = GlobalForm::kMultiplier;
+};
+
 struct QuantizeOptions {
   std::uint64_t seed = 0;  ///< of stochastic rounding; give each call its own
   std::optional<DelayedScale> delayed;
@@ -23,6 +31,7 @@ struct QuantizeOptions {
   std::optional<TensorView> seed_offset;
   /// Gives a matrix the layout that products on this device read fastest, `gemm_layout(ctx)`.
   bool for_gemm = false;
+  std::optional<CalibratedScale> calibrated;  ///< for copies by rows
 };
 
 NYBBLE_API Layout gemm_layout(const Context& ctx);

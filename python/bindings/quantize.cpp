@@ -11,9 +11,22 @@ namespace {
 
 using namespace nb::literals;
 
-template <class Enum>
-Enum parse_attribute(nb::handle object, const char* name) {
-  return parse<Enum>(name, nb::cast<std::string_view>(object.attr(name)));
+/// An attribute's name as a template argument, so that each is made into a Python string once.
+template <std::size_t kSize>
+struct Name {
+  constexpr Name(const char (&name)[kSize]) { std::ranges::copy(name, text); }  // NOLINT(google-explicit-constructor)
+  char text[kSize]{};
+};
+
+template <Name kName>
+nb::object attribute(nb::handle object) {
+  static const nb::handle name = PyUnicode_InternFromString(kName.text);
+  return nb::getattr(object, name);
+}
+
+template <class Enum, Name kName>
+Enum parse_attribute(nb::handle object) {
+  return parse<Enum>(kName.text, nb::cast<std::string_view>(attribute<kName>(object)));
 }
 
 struct QuantizeArguments {
@@ -38,17 +51,17 @@ struct QuantizeArguments {
 }  // namespace
 
 QuantizedArray::QuantizedArray(const char* op, nb::handle object)
-    : data_(op, "data", object.attr("data")),
-      scales_(op, "scales", object.attr("scales")),
-      global_(op, "global_scale", object.attr("stored_global")) {
+    : data_(op, "data", attribute<"data">(object)),
+      scales_(op, "scales", attribute<"scales">(object)),
+      global_(op, "global_scale", attribute<"stored_global">(object)) {
   std::optional<GlobalScale> global;
   if (const auto view = global_.view()) {
-    global = {{*view, nullptr}, parse_attribute<GlobalForm>(object, "global_form")};
+    global = {{*view, nullptr}, parse_attribute<GlobalForm, "global_form">(object)};
   }
   tensor_ = QuantizedTensor::from_parts(data_.borrowed(), scales_.borrowed(),
-                                        nb::cast<const Scheme&>(object.attr("scheme").attr("native")),
-                                        Shape(nb::cast<std::vector<std::int64_t>>(object.attr("shape"))), global,
-                                        parse_attribute<Axis>(object, "axis"), parse_attribute<DType>(object, "dtype"));
+                                        nb::cast<const Scheme&>(attribute<"native">(attribute<"scheme">(object))),
+                                        Shape(nb::cast<std::vector<std::int64_t>>(attribute<"shape">(object))), global,
+                                        parse_attribute<Axis, "axis">(object), parse_attribute<DType, "dtype">(object));
 }
 
 namespace {
@@ -83,6 +96,17 @@ void bind(nb::module_& module) {
         return nb::make_tuple(parts(call, pair.rowwise), parts(call, pair.columnwise));
       },
       "x"_a.none(), "rowwise"_a, "columnwise"_a, "seed"_a, "multiplier"_a.none(), "amax"_a.none());
+  module.def(
+      "quantize_calibrated",
+      [](nb::handle x_object, const Scheme& scheme, nb::handle values_object, std::string_view form) {
+        const Array x("quantize", "x", x_object);
+        const Array values("quantize", "calibrated", values_object);
+        const QuantizeOptions options{.calibrated = {{values.view(), parse<GlobalForm>("form", form)}}};
+        Call call(x);
+        return parts(
+            call, call.run([&](const Context& ctx) { return quantize(ctx, x.view(), scheme, Axis::kRow, options); }));
+      },
+      "x"_a.none(), "scheme"_a, "values"_a.none(), "form"_a);
   module.def("check_parts", [](nb::handle q) { QuantizedArray("from_parts", q); });
   module.def("dequantize", [](nb::handle object, std::string_view dtype_name) {
     const QuantizedArray q("dequantize", object);

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from nybble import _core, schemes
-from nybble._arguments import Array, check_integer, check_type, dtype_name, seed_for
+from nybble._arguments import Array, check_integer, check_type, dtype_name, refuse_unless, seed_for
 from nybble.schemes import Scheme
 from nybble.tensor import QuantizedTensor
 
@@ -77,6 +77,20 @@ def quantize(
     check_type("axis", axis, str)
     options = _options(x, scheme.rounding == "stochastic", seed, delayed)
     return QuantizedTensor(scheme, *_core.quantize(x, scheme.native, axis, *options))
+
+
+def quantize_calibrated(x: Array, scheme: str | Scheme, scale: Array, form: str = "multiplier") -> QuantizedTensor:
+    """Quantizes by rows under a scale that was fixed beforehand, as served models do. Larger values saturate.
+
+    Args:
+        scheme: "fp8" or "fp8_row", whose scale is given, or "nvfp4", whose global scale is.
+        scale: Float32: one value, or one for each row if the scheme's scale is a row's.
+        form: Whether `scale` is a "multiplier" of the codes, a "divisor", or the "amax" that it stands for.
+    """
+    scheme = schemes.scheme(scheme)
+    check_type("form", form, str)
+    refuse_unless("quantize_calibrated", "the scheme's rounding", scheme.rounding, "nearest")
+    return QuantizedTensor(scheme, *_core.quantize_calibrated(x, scheme.native, scale, form))
 
 
 def quantize_both(

@@ -30,6 +30,7 @@ Quantization::Quantization(const Queue& queue, const Matrix& x, std::span<const 
     : queue_(queue), x_(x), outputs_(outputs) {
   cast_ = {.dtype = static_cast<int>(x.dtype),
            .delayed = options.delayed ? 1 : 0,
+           .calibrated = options.calibrated ? 1 + static_cast<int>(options.calibrated->form) : 0,
            .count = static_cast<int>(outputs.size())};
   measure_ = {.dtype = cast_.dtype, .measuring = 1};
   shared_ = {.seed = options.seed, .seed_offset = options.seed_offset ? options.seed_offset->as<u64>() : nullptr};
@@ -44,7 +45,9 @@ Quantization::Quantization(const Queue& queue, const Matrix& x, std::span<const 
   for (int i = 0; i < cast_.count; ++i) {
     plan_output(i, words);
   }
-  if (words != 0) {
+  if (options.calibrated) {
+    amaxes_ = {options.calibrated->values, nullptr};
+  } else if (words != 0) {
     amaxes_ = queue.context().empty({words}, DType::kFloat32);
     queue.zero(amaxes_);
   }
@@ -65,6 +68,11 @@ void Quantization::plan_output(int i, Index& words) {
     queue_.zero(q.scales);  // no tile reaches this padding
   }
   if (cast_.delayed != 0 || !(output.has_wide_blocks() || output.has_global())) {
+    return;
+  }
+  if (cast_.calibrated != 0) {
+    const bool per_line = scheme.block == Block::row() || encoding.global_per_line != 0;
+    places_[i].blocks_step = places_[i].global_step = per_line ? view.lines : 0;
     return;
   }
   const OutputConfig measured = for_measuring(output);

@@ -55,7 +55,7 @@ class Quantization {
   QuantizeConfig::Arguments shared_{};
   int first_measured_ = 0;
   std::array<Amaxes, 2> places_;
-  Tensor amaxes_;
+  Tensor amaxes_;  ///< or the calibrated scales
 };
 
 }  // namespace nybble::cuda

@@ -22,6 +22,20 @@ void check_delayed(const Context& ctx, const Scheme& scheme, const DelayedScale&
   }
 }
 
+void check_calibrated(const Context& ctx, const Shape& shape, const Scheme& scheme, Axis axis,
+                      const QuantizeOptions& options, const CalibratedScale& calibrated) {
+  const bool has_one_level = scheme.rule == ScaleRule::kExact && scheme.block.along == Block::kWhole &&
+                             numerics::spec(scheme.format).has_nan();
+  const bool has_two_levels = scheme.rule == ScaleRule::kNvfp4 && scheme.four_over_six == FourOverSix::kOff;
+  if (!(has_one_level || has_two_levels) || scheme.hadamard || axis != Axis::kRow || options.delayed) {
+    throw ValueError(
+        "quantize: a calibrated scale needs rule nvfp4, or an exact scale a tensor or row and a format that has a "
+        "NaN; and a copy by rows with no Hadamard transform, four_over_six or delayed scaling");
+  }
+  const bool per_row = scheme.block == Block::row() || scheme.global_scope == GlobalScope::kRow;
+  check_state("quantize", "calibrated", calibrated.values, per_row ? shape.count(1) : 1, ctx);
+}
+
 void check_seed_offset(const Context& ctx, const TensorView& offset) {
   check_device("quantize", "seed_offset", offset.device, ctx);
   if (offset.dtype != DType::kUInt8 || offset.count() != 8 || !offset.is_contiguous() ||
@@ -45,6 +59,9 @@ QuantizedTensor allocate_quantized(const Context& ctx, const Shape& shape, DType
   scheme.validate();
   if (options.delayed) {
     check_delayed(ctx, scheme, *options.delayed);
+  }
+  if (options.calibrated) {
+    check_calibrated(ctx, shape, scheme, axis, options, *options.calibrated);
   }
   if (options.seed_offset) {
     check_seed_offset(ctx, *options.seed_offset);

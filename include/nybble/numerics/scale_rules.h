@@ -87,7 +87,8 @@ struct Nvfp4Rule {
   }
 
   NYBBLE_INLINE BlockScale operator()(float amax, float global_amax) const {
-    return from_ideal(amax * (global_multiplier(global_amax) * (1 / element.max)), global_amax);
+    const BlockScale block = from_ideal(amax * (global_multiplier(global_amax) * (1 / element.max)), global_amax);
+    return unless_poisoned(block, amax, scale.nan_code());  // a calibrated `global_amax` has not seen this block
   }
 
   /// The two candidates of 4-over-6: `stretch` 1 puts the amax on 6, and 1.5 puts it on 4.
@@ -118,6 +119,11 @@ struct Nvfp4Rule {
 /// What to store as the global scale of a group whose amax is `amax`.
 NYBBLE_INLINE float stored_global(const Nvfp4Rule& rule, float amax, GlobalForm form) {
   return is_finite(amax) ? (form == GlobalForm::kAmax ? amax : rule.torchao_global(amax)) : from_bits(kNanBits);
+}
+
+/// The amax that a calibrated scale stands for. `range` is the largest value that the scale multiplies.
+NYBBLE_INLINE float calibrated_amax(float value, GlobalForm form, float range) {
+  return form == GlobalForm::kAmax ? value : (form == GlobalForm::kMultiplier ? value * range : range / value);
 }
 
 /// A block's scale times the global one. `range` is `Nvfp4Rule::range()`.

@@ -11,9 +11,9 @@ import torch
 
 from nybble import _core
 from nybble._matmul import matmul
-from nybble.ops import encode, quantize
+from nybble.ops import quantize, quantize_calibrated
 from nybble.pytorch._operators import operator, refuse_second_derivative
-from nybble.schemes import Scheme, scheme
+from nybble.schemes import Scheme
 from nybble.tensor import QuantizedTensor
 
 Tensor = torch.Tensor
@@ -35,6 +35,21 @@ class Description:
     def wrap(self, codes: Tensor, scales: Tensor, global_scale: Tensor | None) -> QuantizedTensor:
         return QuantizedTensor(self.scheme, codes, scales, self.shape, "float32", "row", global_scale, self.global_form)
 
+    @functools.cached_property
+    def _activations_by_row(self) -> Scheme:
+        inputs: Any = self.activations
+        return inputs.replace(**{"block" if inputs.global_scope == "none" else "global_scope": "row"})  # type: ignore[no-any-return]
+
+    def rounded(self, x: Tensor, input_scale: Tensor | None, m_splits: Tensor | None) -> Tensor | QuantizedTensor:
+        if self.activations is None:
+            return x
+        if input_scale is None:
+            return quantize(x, self.activations)
+        if m_splits is None:
+            return quantize_calibrated(x, self.activations, input_scale, self.input_form)
+        of_rows = input_scale.repeat_interleave(m_splits.to(x.device), output_size=len(x))
+        return quantize_calibrated(x, self._activations_by_row, of_rows, self.input_form)
+
 
 @functools.cache
 def described(key: str) -> Description:
@@ -43,19 +58,6 @@ def described(key: str) -> Description:
 
     weights, shape, global_form, inputs, input_form = json.loads(key)
     return Description(scheme_of(weights), tuple(shape), global_form, inputs and scheme_of(inputs), input_form)
-
-
-def _quantize_statically(x: Tensor, wanted: Scheme, scale: Tensor, form: str) -> QuantizedTensor:
-    """`scale` has one value, or one for each row of `x`."""
-    column = scale.view(-1, 1) if scale.ndim else scale
-    scaled = x.float() * column if form == "divisor" else x.float() / column
-    if wanted.global_scope == "none":
-        scales = scale.expand(x.shape[:-1])[..., None]
-        return QuantizedTensor.from_parts(
-            encode(scaled, wanted.format), scales, wanted.replace(block="row"), x.shape, dtype=x.dtype
-        )
-    q = quantize(scaled, scheme(wanted, rule="nvfp4_torchao", global_scope="none", scale_max=0))
-    return QuantizedTensor.from_parts(q.data, q.scales, wanted, x.shape, scale, global_form=form, dtype=x.dtype)
 
 
 def _empty_output(x: Tensor, codes: Tensor, *_: Any) -> Tensor:
@@ -75,13 +77,7 @@ def _packed_forward(
 ) -> Tensor:
     about = described(key)
     weight = about.wrap(codes, scales, global_scale)
-    a: Any = x
-    if about.activations is not None and input_scale is None:
-        a = quantize(x, about.activations)
-    elif about.activations is not None and input_scale is not None:
-        if m_splits is not None:
-            input_scale = input_scale.repeat_interleave(m_splits.to(x.device), output_size=len(x))
-        a = _quantize_statically(x, about.activations, input_scale, about.input_form)
+    a = about.rounded(x, input_scale, m_splits)
     if m_splits is None:
         return _core.linear(a, a is not x, weight, True, bias, None, "auto")  # type: ignore[no-any-return]
     return matmul(a, weight, bias=bias, group_sizes=m_splits, transpose_b=True)  # type: ignore[no-any-return]

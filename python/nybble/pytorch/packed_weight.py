@@ -15,6 +15,7 @@ from nybble.tensor import QuantizedTensor
 Tensor = torch.Tensor
 
 PARTS = ("codes", "scales", "global_scale", "input_scale")
+_CALIBRATED = (("tensor", "exact", "none"), ((1, 16), "nvfp4", "tensor"))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,8 +25,8 @@ class PackedWeight:
     Attributes:
         values: [outputs, inputs] or [experts, outputs, inputs], quantized by rows, whichever way the layer kept it.
         activations: The scheme that rounds the layer's input. None leaves the input as it is.
-        input_scale: A calibrated float32 scale, of shape [] or [experts], for `activations` that have one scale or
-            one global scale a tensor. Larger inputs saturate. None takes that scale from each input.
+        input_scale: A calibrated float32 scale, of shape [] or [experts], for "fp8" `activations`, or as the global
+            scale of "nvfp4". Larger inputs saturate. None takes that scale from each input.
         input_form: Whether `input_scale` is a "multiplier" of the codes or, as a global scale can be, a "divisor".
     """
 
@@ -47,8 +48,8 @@ class PackedWeight:
     def _check_input_scale(self, scale: Tensor) -> None:
         check_type("input_scale", scale, Tensor)
         inputs = self.activations
-        if inputs is None or not (inputs.block == "tensor" or inputs.global_scope == "tensor"):
-            raise ArgumentError(f"input_scale needs activations with a scale for the whole tensor, not {inputs}")
+        if inputs is None or (inputs.block, inputs.rule, inputs.global_scope) not in _CALIBRATED:
+            raise ArgumentError(f"input_scale needs activations like 'fp8' or 'nvfp4', not {inputs}")
         forms = ("multiplier",) if inputs.global_scope == "none" else ("multiplier", "divisor")
         if self.input_form not in forms:
             raise ArgumentError(f"input_form is {self.input_form!r}, expected {' or '.join(map(repr, forms))}")

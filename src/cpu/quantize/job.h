@@ -23,8 +23,9 @@ struct QuantizeTarget {
   WideAmax amax;
   float largest_multiplier = numerics::kFloat32Max;
   std::uint64_t seed = 0;
-  Index first_row = 0;        ///< of this matrix in its stack, to key the random bits
-  bool bypass_cache = false;  ///< for codes too large to stay there
+  Index first_row = 0;         ///< of this matrix in its stack, to key the random bits
+  bool bypass_cache = false;   ///< for codes too large to stay there
+  bool is_calibrated = false;  ///< `amax` was given, so it says nothing of NaNs
   const float* delayed_multiplier = nullptr;
   float* delayed_amax = nullptr;
 };

@@ -12,6 +12,14 @@ HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 namespace {
 
+/// For scales that did not come from the tile, and so cannot be NaN for it.
+template <class T>
+void mark_non_finite(const Tile<T>& tile, const QuantizedMatrix& q, Grid grid, const TileWorkspace& workspace) {
+  const u32 nan = numerics::spec(q.scheme.format).nan_code();
+  recode_tile(tile, q, grid, workspace.multipliers,
+              [nan](float x, float, u32 code) HWY_ATTR { return numerics::is_finite(x) ? code : nan; });
+}
+
 template <class T>
 void quantize_delayed(const Tile<T>& tile, const QuantizeTarget& target, const TileWorkspace& workspace) {
   constexpr Grid kOneBlock{1, 1};
@@ -25,9 +33,7 @@ void quantize_delayed(const Tile<T>& tile, const QuantizeTarget& target, const T
     raise_atomically(target.delayed_amax, amax);
   }
   if (!numerics::is_finite(amax)) {
-    const u32 nan = numerics::spec(target.q.scheme.format).nan_code();
-    recode_tile(tile, target.q, kOneBlock, workspace.multipliers,
-                [nan](float x, float, u32 code) HWY_ATTR { return numerics::is_finite(x) ? code : nan; });
+    mark_non_finite(tile, target.q, kOneBlock, workspace);
   }
 }
 
@@ -47,6 +53,9 @@ void quantize_into(const Tile<T>& tile, const QuantizeTarget& target, const Tile
     });
   } else {
     encode_tile(tile, target, grid, workspace);
+  }
+  if (target.is_calibrated && q.globals == nullptr && !numerics::is_finite(rows_amax(tile, 0, tile.region.rows))) {
+    mark_non_finite(tile, q, grid, workspace);
   }
 }
 

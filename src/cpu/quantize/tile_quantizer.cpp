@@ -77,6 +77,8 @@ TileQuantizer::TileQuantizer(const Context& ctx, std::span<const QuantizedTensor
     if (options.delayed) {
       target.delayed_multiplier = options.delayed->multiplier.as<float>();
       target.delayed_amax = options.delayed->amax ? options.delayed->amax->as<float>() : nullptr;
+    } else if (options.calibrated) {
+      take_amax(i, *options.calibrated);
     } else {
       plan_amax(i, width);
     }
@@ -96,12 +98,29 @@ void TileQuantizer::plan_amax(std::size_t output, TileWidth width) {
     needs_.whole_rows = true;  // the amax of a row then needs no pass of its own
     return;
   }
+  std::ranges::fill(reserve_amax(output), 0.0F);
+  ++request_count_;
+}
+
+void TileQuantizer::take_amax(std::size_t output, const CalibratedScale& calibrated) {
+  const QuantizedTensor& q = *outputs_[output];
+  const float range = q.global ? q.scheme.two_level_rule().range() : numerics::spec(q.scheme.format).max;
+  const float* value = calibrated.values.as<float>();
+  const DefaultFloatMode mode;
+  for (float& amax : reserve_amax(output)) {
+    amax = numerics::calibrated_amax(*value++, calibrated.form, range);
+  }
+  targets_[output].is_calibrated = true;
+}
+
+std::span<float> TileQuantizer::reserve_amax(std::size_t output) {
+  const QuantizedTensor& q = *outputs_[output];
+  const Block block = q.scheme.block;
   Tensor& storage = amax_storage_[output];
   storage = q.global ? q.global->values : ctx_.empty(q.scales.shape, DType::kFloat32);
-  std::memset(storage.data, 0, storage.nbytes());
   amaxes_[output] = {storage.as<float>(), q.axis, block == Block::row() || q.scheme.global_scope == GlobalScope::kRow,
                      q.scheme.hadamard};
-  ++request_count_;
+  return {storage.as<float>(), static_cast<std::size_t>(storage.count())};
 }
 
 WideAmax TileQuantizer::amax_of(std::size_t output, Index part) const {

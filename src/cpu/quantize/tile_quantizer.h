@@ -53,6 +53,8 @@ class TileQuantizer {
   using Targets = std::array<QuantizeTarget, 2>;
 
   void plan_amax(std::size_t output, TileWidth width);
+  std::span<float> reserve_amax(std::size_t output);
+  void take_amax(std::size_t output, const CalibratedScale& calibrated);
   [[nodiscard]] WideAmax amax_of(std::size_t output, Index part) const;
   [[nodiscard]] Requests requests_of(Index part) const;
   [[nodiscard]] Targets targets_of(Index part) const;

@@ -113,6 +113,7 @@ struct QuantizeConfig {
   int dtype;
   int measuring;  ///< the pass that only raises wide amaxes
   int delayed;
+  int calibrated;  ///< 0, or 1 more than the form of the scales that are given in the place of amaxes
   int count;
   OutputConfig outputs[2];
 

@@ -14,6 +14,7 @@ class TileQuantizer {
   static constexpr Encoding kEncoding = kOutput.encoding;
   static constexpr bool kByColumns = kOutput.by_columns != 0;
   static constexpr bool kDelayed = kConfig.delayed != 0;
+  static constexpr bool kCalibrated = kConfig.calibrated != 0;
   static constexpr bool kWide = kOutput.has_wide_blocks();
   static constexpr bool kSquares = kOutput.has_squares();
   static constexpr bool kGlobal = kOutput.has_global();
@@ -41,12 +42,13 @@ class TileQuantizer {
         bytes_{tile.storage.bytes + kTile * kTile * element_bytes(kDType)} {
     // Read once: the compiler cannot know that the stores of codes leave these alone.
     if constexpr (kConfig.measuring == 0 && kGlobal) {
-      tensor_global_ = numerics::stored_global(two_levels(), numerics::from_bits(*out_.global_amax), kGlobalForm);
+      tensor_global_ =
+          numerics::stored_global(two_levels(), numerics::from_bits(amax_at(out_.global_amax)), kGlobalForm);
     }
     if constexpr (kDelayed) {
       tile_scale_ = {*all_.delayed_multiplier, numerics::to_bits(1 / *all_.delayed_multiplier)};
     } else if constexpr (kConfig.measuring == 0 && kWide && kAcross != 0) {
-      tile_scale_ = apply_rule(*wide_amax(0), 0);
+      tile_scale_ = apply_rule(amax_at(wide_amax(0)), 0);
     }
   }
 
@@ -131,9 +133,19 @@ class TileQuantizer {
     return {numerics::spec(kFormat), numerics::spec(kScaleFormat), out_.q.scale_max};
   }
 
+  [[nodiscard]] NYBBLE_DEVICE u32 amax_at(const u32* word) const {
+    if constexpr (kCalibrated) {
+      const float range = kGlobal ? two_levels().range() : numerics::spec(kFormat).max;
+      constexpr auto kForm = static_cast<GlobalForm>(numerics::larger(kConfig.calibrated - 1, 0));
+      return numerics::to_bits(numerics::calibrated_amax(numerics::from_bits(*word), kForm, range));
+    }
+    return *word;
+  }
+
   [[nodiscard]] NYBBLE_DEVICE float global_of(int line) const {
     if constexpr (kGlobalPerLine) {
-      return numerics::stored_global(two_levels(), numerics::from_bits(out_.global_amax[real_line(line)]), kGlobalForm);
+      return numerics::stored_global(two_levels(), numerics::from_bits(amax_at(out_.global_amax + real_line(line))),
+                                     kGlobalForm);
     }
     return tensor_global_;
   }
@@ -217,7 +229,7 @@ class TileQuantizer {
     if constexpr (kWide && kAcross != 0) {
       return tile_scale_;
     } else if constexpr (kWide) {
-      return apply_rule(*wide_amax(line), line);
+      return apply_rule(amax_at(wide_amax(line)), line);
     } else if constexpr (kSquares) {
       const u32* square = small_ + square_of<kByColumns>(line, run);
       return kFourOverSix != 0 ? candidate(*square, line, square[kRunsPerLine * kRunsPerLine] != 0)
@@ -268,7 +280,7 @@ class TileQuantizer {
     if (poisoned != 0) {  // chips disagree on what a NaN converts to
       NYBBLE_UNROLL
       for (int i = 0; i < kRun; ++i) {
-        const u32 code = kDelayed ? f.nan_code() : numerics::saturate(f, values[i]);
+        const u32 code = kDelayed || (kCalibrated && kWide) ? f.nan_code() : numerics::saturate(f, values[i]);
         const u32 mask = ((poisoned >> i) & 1) * (0xFFU << (i % 4 * 8));
         codes.words[i / 4] = (codes.words[i / 4] & ~mask) | ((code * 0x01010101U) & mask);
       }

@@ -34,8 +34,8 @@ struct Step {
   static constexpr Index kVectors = Lookup::kVectors * (kWidens ? 2 : 1);
   static constexpr Index kElements = kVectors * kVectorBytes / static_cast<Index>(sizeof(Token));
 
-  static constexpr std::array<u8, kElements> order() {
-    std::array<u8, kElements> sources{};
+  static constexpr std::array<u32, kElements> order() {
+    std::array<u32, kElements> sources{};
     for (Index i = 0; i < kElements; ++i) {
       if constexpr (kIsDecoded) {
         sources[i] = i;
@@ -78,10 +78,28 @@ HWY_INLINE void with_step(const GemmInput& w, Family family, const Body& body) {
 #endif
 }
 
+/// One step of a token. Narrowing it is exact.
+template <class S>
+HWY_INLINE void reorder(const float* values, typename S::Element* out) {
+  HWY_ALIGN static constexpr std::array kOrder = S::order();
+  for (Index i = 0; i < S::kElements; i += kLanes) {
+    const U32s sources = hn::Load(kU32, &kOrder[i]);
+    const auto lanes = hn::IndicesFromVec(kU32, hn::And(sources, hn::Set(kU32, kLanes - 1)));
+    U32s ordered = hn::Zero(kU32);
+    for (u32 from = kOrder[i] / kLanes; from <= kOrder[i + kLanes - 1] / kLanes; ++from) {
+      const U32s found = hn::TableLookupLanes(hn::Load(kU32, pointer_cast<const u32>(values) + from * kLanes), lanes);
+      ordered = hn::IfThenElse(hn::Eq(hn::ShiftRight<kLaneBits>(sources), hn::Set(kU32, from)), found, ordered);
+    }
+    if constexpr (sizeof(*out) == 2) {
+      hn::Store(hn::TruncateTo(kHalfU16, hn::ShiftRight<16>(ordered)), kHalfU16, pointer_cast<u16>(out + i));
+    } else {
+      hn::Store(ordered, kU32, pointer_cast<u32>(out + i));
+    }
+  }
+}
+
 template <class S>
 void order_token(const GemmInput& a, Index row, std::byte* out) {
-  static constexpr std::array kOrder = S::order();
-  using Bits = hwy::MakeUnsigned<typename S::Element>;
   HWY_ALIGN float values[kMaxDecodeWidth];
   for (Index col = 0; col < a.depth; col += kMaxDecodeWidth) {
     const Region region{row, col, 1, std::min(kMaxDecodeWidth, a.depth - col)};
@@ -92,10 +110,7 @@ void order_token(const GemmInput& a, Index row, std::byte* out) {
                                                   : numerics::leading_part<false>(values[i]);
     }
     for (Index step = 0; step < width; step += S::kElements) {
-      Bits* HWY_RESTRICT ordered = pointer_cast<Bits>(out) + col + step;
-      for (Index i = 0; i < S::kElements; ++i) {
-        ordered[i] = numerics::to_bits(values[step + kOrder[i]]) >> (32 - 8 * sizeof(Bits));
-      }
+      reorder<S>(values + step, pointer_cast<typename S::Element>(out) + col + step);
     }
   }
 }
@@ -118,19 +133,32 @@ class Lines {
 
   [[nodiscard]] Format format() const { return q_.scheme.format; }
   [[nodiscard]] Index bytes() const { return is_decoded_ ? 4 * round_up(q_.cols, kLanes) : q_.row_bytes; }
-  [[nodiscard]] int block_shift() const { return has_blocks_ ? q_.col_shift : 31; }
+  [[nodiscard]] int block_shift() const { return has_blocks_ ? q_.col_shift : kWholeShift; }
 
-  /// `slot` is 0 or 1.
-  HWY_INLINE void read(Index line, Index slot, const u8*& codes, const float*& scales) const {
-    HWY_ALIGN static constexpr float kUnit[kLanes] = {1};
-    float* buffer = scratch_ + slot * token_bytes(q_.cols) / 4;
-    codes = is_decoded_ ? pointer_cast<const u8>(buffer) : q_.codes_at(line, 0);
-    scales = has_blocks_ ? buffer : kUnit;
-    if (is_decoded_) {
-      decode(line, buffer);
-    } else if (has_blocks_) {
-      read_scales(q_.scales + q_.scale_index(line, 0) * (q_.scheme.scale_format ? 1 : 4), buffer);
+  [[nodiscard]] Index blocks() const { return has_blocks_ ? q_.scale_cols : 1; }
+  /// How many to `prepare` at a time: an even number, whose scales stay in L1.
+  [[nodiscard]] Index batch() const { return is_decoded_ ? 2 : std::clamp<Index>(kDotScales / 2 / blocks(), 1, kLanes / 2) * 2; }
+
+  /// Not line by line, since a load that follows its store closely must wait for all earlier work.
+  HWY_INLINE void prepare(Index first, Index count) {
+    first_ = first;
+    for (Index i = 0; is_decoded_ && i < count; ++i) {
+      decode(first + i, scratch_ + i * token_bytes(q_.cols) / 4);
     }
+    if (has_blocks_) {
+      const Index start = q_.scale_index(first, 0);
+      read_scales(q_.scales + start * (q_.scheme.scale_format ? 1 : 4),
+                  q_.scale_index(first + count - 1, 0) + q_.scale_cols - start, scratch_);
+    }
+  }
+
+  [[nodiscard]] HWY_INLINE const u8* codes(Index line) const {
+    return is_decoded_ ? pointer_cast<const u8>(scratch_) + (line - first_) * token_bytes(q_.cols) : q_.codes_at(line, 0);
+  }
+  /// Whatever follows them is for other lines.
+  [[nodiscard]] HWY_INLINE const float* scales(Index line) const {
+    HWY_ALIGN static constexpr float kUnit[kLanes] = {1};
+    return has_blocks_ ? scratch_ + q_.scale_index(line, 0) - q_.scale_index(first_, 0) : kUnit;
   }
 
  private:
@@ -141,15 +169,13 @@ class Lines {
     }
   }
 
-  /// Zeros follow them, to the end of the last step.
-  HWY_INLINE void read_scales(const std::byte* stored, float* HWY_RESTRICT out) const {
-    const Index count = q_.scale_cols;
+  HWY_NOINLINE void read_scales(const std::byte* stored, Index count, float* HWY_RESTRICT out) const {
     const u8* codes = pointer_cast<const u8>(stored);
     if (!q_.scheme.scale_format) {
-      read_run(pointer_cast<const float>(stored), count, out, count + kLanes);
+      read_run(pointer_cast<const float>(stored), count, out, count);
     } else if (q_.scheme.scale_format == Format::kE8M0) {
       for (Index i = 0; i < count; i += kLanes) {
-        __builtin_prefetch(codes + i + 512);
+        __builtin_prefetch(codes + i + 4096);
         const auto bytes =
             i + kLanes <= count ? hn::LoadU(kQuarterU8, codes + i) : hn::LoadN(kQuarterU8, codes + i, count - i);
         // Code 0 is half the smallest normal number, and 255 a NaN.
@@ -160,7 +186,7 @@ class Lines {
     } else {
       const F32s bias_factor = hn::Set(kF32, scale_decoder_.bias_factor());
       for (Index i = 0; i < count; i += 2 * kLanes) {
-        __builtin_prefetch(codes + i + 1024);
+        __builtin_prefetch(codes + i + 4096);
         F32s low;
         F32s high;
         scale_decoder_(
@@ -176,6 +202,7 @@ class Lines {
   bool is_decoded_;
   bool has_blocks_;
   float* scratch_;
+  Index first_ = 0;
   VectorDecoder scale_decoder_;
 };
 
@@ -189,26 +216,30 @@ HWY_NOINLINE void multiply_lines(const Lines& lines, Index first, Index count, c
   const Index bytes = lines.bytes();
   const Index distance = S::kIsDecoded ? 0 : (kRows - 1) * bytes + 3072;
   const int shift = lines.block_shift();
-  const auto lane_blocks = hn::IndicesFromVec(
-      kF32, hn::ShiftRightSame(hn::Mul(hn::Iota(kU32, 0), hn::Set(kU32, S::kElements / kLanes)), shift));
+  const U32s blocks = hn::ShiftRightSame(hn::Mul(hn::Iota(kU32, 0), hn::Set(kU32, S::kElements / kLanes)), std::min(shift, 31));
+  const auto lane_blocks = hn::IndicesFromVec(kF32, blocks);
+  const Index blocks_left = lines.blocks() - (bytes / kVectorBytes * S::kElements >> shift);
+  const auto in_last_step = hn::RebindMask(kF32, hn::Lt(blocks, hn::Set(kU32, blocks_left)));
   for (Index i = 0; i < count; i += kRows) {
     const u8* codes[kRows];
     const float* scales[kRows];
     F32s totals[kRows][kTokens];
     for (Index r = 0; r < kRows; ++r) {
-      lines.read(first + std::min(i + r, count - 1), r, codes[r], scales[r]);
+      codes[r] = lines.codes(first + std::min(i + r, count - 1));
+      scales[r] = lines.scales(first + std::min(i + r, count - 1));
       std::fill_n(totals[r], kTokens, hn::Zero(kF32));
     }
     const std::byte* token = tokens;
     Index element = 0;
-    const auto step = [&](Index byte, const auto& load) NYBBLE_LAMBDA {
+    const auto step = [&](Index byte, bool is_last) NYBBLE_LAMBDA {
       U32s values[kRows][S::Lookup::kVectors];
       F32s factors[kRows];
 #pragma GCC unroll 2
       for (Index r = 0; r < kRows; ++r) {
         __builtin_prefetch(codes[r] + byte + distance);
-        lookup(load(codes[r] + byte), values[r]);
+        lookup(is_last ? hn::LoadN(kU8, codes[r] + byte, bytes - byte) : hn::LoadU(kU8, codes[r] + byte), values[r]);
         factors[r] = hn::TableLookupLanes(hn::LoadU(kF32, scales[r] + (element >> shift)), lane_blocks);
+        factors[r] = is_last ? hn::IfThenElseZero(in_last_step, factors[r]) : factors[r];
       }
 #pragma GCC unroll 4
       for (Index t = 0; t < kTokens; ++t) {
@@ -231,10 +262,10 @@ HWY_NOINLINE void multiply_lines(const Lines& lines, Index first, Index count, c
     };
     Index byte = 0;
     for (; byte + kVectorBytes <= bytes; byte += kVectorBytes) {
-      step(byte, [](const u8* from) NYBBLE_LAMBDA { return hn::LoadU(kU8, from); });
+      step(byte, false);
     }
     if (byte < bytes) {
-      step(byte, [&](const u8* from) NYBBLE_LAMBDA { return hn::LoadN(kU8, from, bytes - byte); });
+      step(byte, true);
     }
 #pragma GCC unroll 8
     for (Index j = 0; j < kRows * kTokens; ++j) {
@@ -256,22 +287,27 @@ HWY_INLINE F32s sum_lanes(const F32s* vectors) {
 }
 
 void multiply_dots(const DotJob& job) {
-  const Lines lines(job.w, job.scratch);
+  Lines lines(job.w, job.scratch);
   const Index stride = token_bytes(job.w.depth);
-  F32s sums[kTokensPerPass * kLanes];
+  const Index batch = lines.batch();
+  F32s sums[kMostDotTokens * kLanes];
   if (job.lines < kLanes) {
-    std::fill_n(sums, kTokensPerPass * kLanes, hn::Zero(kF32));
+    std::fill_n(sums, job.token_count * kLanes, hn::Zero(kF32));
   }
-  for (Index token = 0; token < job.token_count; token += kTokensPerPass) {
-    const Index count = std::min(kTokensPerPass, job.token_count - token);
-    with_step(job.w, job.family, [&]<class S>(S) HWY_ATTR {
-      constexpr std::array kKernels = {multiply_lines<S, 1>, multiply_lines<S, 2>, multiply_lines<S, 3>,
-                                       multiply_lines<S, 4>};
-      kKernels[count - 1](lines, job.first_line, job.lines, job.tokens + token * stride, stride, sums);
-    });
-    for (Index t = 0; t < count; ++t) {
-      hn::Store(sum_lanes(sums + t * kLanes), kF32, job.sums + (token + t) * kLanes);
+  with_step(job.w, job.family, [&]<class S>(S) HWY_ATTR {
+    static constexpr std::array kKernels = {multiply_lines<S, 1>, multiply_lines<S, 2>, multiply_lines<S, 3>,
+                                            multiply_lines<S, 4>};
+    for (Index line = 0; line < job.lines; line += batch) {
+      const Index count = std::min(batch, job.lines - line);
+      lines.prepare(job.first_line + line, count);
+      for (Index token = 0; token < job.token_count; token += kTokensPerPass) {
+        kKernels[std::min(kTokensPerPass, job.token_count - token) - 1](
+            lines, job.first_line + line, count, job.tokens + token * stride, stride, sums + token * kLanes + line);
+      }
     }
+  });
+  for (Index token = 0; token < job.token_count; ++token) {
+    hn::Store(sum_lanes(sums + token * kLanes), kF32, job.sums + token * kLanes);
   }
 }
 

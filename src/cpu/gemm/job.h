@@ -111,6 +111,10 @@ struct StagedJob {
 /// The room for one token of a DotJob, or one decoded line.
 constexpr Index token_bytes(Index depth) { return 4 * round_up(depth, 128) + 192; }
 
+inline constexpr Index kDotScales = 2048;
+/// For two decoded lines, or `kDotScales` scales.
+constexpr Index dot_scratch_bytes(Index depth) { return 2 * token_bytes(depth) + 4 * kDotScales; }
+
 /// The product of a few tokens and up to a vector's worth of `w`'s lines, to the whole depth.
 struct DotJob {
   const std::byte* tokens;  ///< from `OrderTokens`
@@ -119,7 +123,7 @@ struct DotJob {
   Index first_line;
   Index lines;
   Family family;
-  std::byte* scratch;  ///< for two lines
+  std::byte* scratch;
   float* sums;         ///< a vector for each token
 };
 

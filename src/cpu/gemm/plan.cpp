@@ -181,9 +181,8 @@ GemmInput::GemmInput(const GemmOperand& x, const GemmCall& call)
 }
 
 bool takes_dots(const tuning::GemmProblem& problem, Index rows) {
-  constexpr Index kMostTokens = 8;
   constexpr Index kShortestSum = 64;
-  return rows <= kMostTokens && problem.k >= kShortestSum && problem.b.scheme && problem.b.transposed &&
+  return rows <= kMostDotTokens && problem.k >= kShortestSum && problem.b.scheme && problem.b.transposed &&
          problem.b.blocks_follow_sum && !(problem.a.scheme && problem.a.transposed) &&
          numerics::part_count(problem.precision) == 1;
 }

@@ -65,7 +65,7 @@ struct CpuProduct::Task {
     bias = floats(cols);
     alphas = floats(cols);
     part_bytes = blocked ? product.strip_lines_ / lanes * product.layout_.bytes
-                         : (product.plan_.is_dot ? 2 * token_bytes(product.a_.depth) : kStagedBytes);
+                         : (product.plan_.is_dot ? dot_scratch_bytes(product.a_.depth) : kStagedBytes);
     strip = take(product.other().parts * part_bytes);
     const bool one_pass = product.depths_ * product.plan_.terms.count == 1;
     sums = floats(product.run_lines_ * (blocked ? (one_pass ? 0 : product.strip_lines_) : lanes));

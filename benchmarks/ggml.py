@@ -57,7 +57,9 @@ def weights(w: torch.Tensor, kind: str, copies: int, repacked: bool) -> list[c_v
     """Copies of a float32 matrix, quantized. With `repacked` they are in the layout of ggml's fastest kernels."""
     rows, cols = map(c_int64, w.shape)
     codes = torch.empty(len(w) * _call("row_size", TYPES[kind], cols, result=c_size_t), dtype=torch.uint8)
-    _call("quantize_chunk", TYPES[kind], c_void_p(w.data_ptr()), c_void_p(codes.data_ptr()), c_int64(0), rows, cols, None)
+    _call(
+        "quantize_chunk", TYPES[kind], c_void_p(w.data_ptr()), c_void_p(codes.data_ptr()), c_int64(0), rows, cols, None
+    )
     return [_tensor(codes, kind, w.shape, repacked) for _ in range(copies)]
 
 

@@ -99,7 +99,7 @@ HWY_INLINE void reorder(const float* values, typename S::Element* out) {
 }
 
 template <class S>
-void order_token(const GemmInput& a, Index row, std::byte* out) {
+void order_token_for(const GemmInput& a, Index row, std::byte* out) {
   HWY_ALIGN float values[kMaxDecodeWidth];
   for (Index col = 0; col < a.depth; col += kMaxDecodeWidth) {
     const Region region{row, col, 1, std::min(kMaxDecodeWidth, a.depth - col)};
@@ -115,10 +115,8 @@ void order_token(const GemmInput& a, Index row, std::byte* out) {
   }
 }
 
-void order_tokens(const GemmInput& a, const GemmInput& w, Family family, std::byte* tokens) {
-  for (Index row = 0; row < a.rows; ++row) {
-    with_step(w, family, [&]<class S>(S) HWY_ATTR { order_token<S>(a, row, tokens + row * token_bytes(a.depth)); });
-  }
+void order_token(const GemmInput& a, Index row, const GemmInput& w, Family family, std::byte* token) {
+  with_step(w, family, [&]<class S>(S) HWY_ATTR { order_token_for<S>(a, row, token); });
 }
 
 /// Lines as a kernel reads them: a run of bytes, and a float32 scale for each block.
@@ -137,7 +135,9 @@ class Lines {
 
   [[nodiscard]] Index blocks() const { return has_blocks_ ? q_.scale_cols : 1; }
   /// How many to `prepare` at a time: an even number, whose scales stay in L1.
-  [[nodiscard]] Index batch() const { return is_decoded_ ? 2 : std::clamp<Index>(kDotScales / 2 / blocks(), 1, kLanes / 2) * 2; }
+  [[nodiscard]] Index batch() const {
+    return is_decoded_ ? 2 : std::clamp<Index>(kDotScales / 2 / blocks(), 1, kLanes / 2) * 2;
+  }
 
   /// Not line by line, since a load that follows its store closely must wait for all earlier work.
   HWY_INLINE void prepare(Index first, Index count) {
@@ -153,7 +153,8 @@ class Lines {
   }
 
   [[nodiscard]] HWY_INLINE const u8* codes(Index line) const {
-    return is_decoded_ ? pointer_cast<const u8>(scratch_) + (line - first_) * token_bytes(q_.cols) : q_.codes_at(line, 0);
+    return is_decoded_ ? pointer_cast<const u8>(scratch_) + (line - first_) * token_bytes(q_.cols)
+                       : q_.codes_at(line, 0);
   }
   /// Whatever follows them is for other lines.
   [[nodiscard]] HWY_INLINE const float* scales(Index line) const {
@@ -216,7 +217,8 @@ HWY_NOINLINE void multiply_lines(const Lines& lines, Index first, Index count, c
   const Index bytes = lines.bytes();
   const Index distance = S::kIsDecoded ? 0 : (kRows - 1) * bytes + 3072;
   const int shift = lines.block_shift();
-  const U32s blocks = hn::ShiftRightSame(hn::Mul(hn::Iota(kU32, 0), hn::Set(kU32, S::kElements / kLanes)), std::min(shift, 31));
+  const U32s blocks =
+      hn::ShiftRightSame(hn::Mul(hn::Iota(kU32, 0), hn::Set(kU32, S::kElements / kLanes)), std::min(shift, 31));
   const auto lane_blocks = hn::IndicesFromVec(kF32, blocks);
   const Index blocks_left = lines.blocks() - (bytes / kVectorBytes * S::kElements >> shift);
   const auto in_last_step = hn::RebindMask(kF32, hn::Lt(blocks, hn::Set(kU32, blocks_left)));
@@ -318,7 +320,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace nybble::cpu {
 
-OrderTokens* order_tokens_kernel() { return NYBBLE_KERNEL(order_tokens); }
+OrderToken* order_token_kernel() { return NYBBLE_KERNEL(order_token); }
 MultiplyDots* multiply_dots_kernel() { return NYBBLE_KERNEL(multiply_dots); }
 
 }  // namespace nybble::cpu

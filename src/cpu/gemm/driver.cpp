@@ -27,7 +27,7 @@ class Division {
   [[nodiscard]] int threads() const { return threads_; }
   /// A job of one thread must be small enough that the others do not wait long for the last.
   [[nodiscard]] int threads_of(const GemmJob& job) const {
-    constexpr double kCyclesWorthSharing = 50000;
+    constexpr double kCyclesWorthSharing = 200000;
     const double work = work_of(job, call_);
     return work == total_ || (work > total_ / (4 * threads_) && work > kCyclesWorthSharing) ? threads_ : 1;
   }
@@ -80,7 +80,7 @@ void run_many(const Context& ctx, const GemmCall& call, const Schedule& wish, co
   const auto plan = [&](Index i) -> const CpuProduct& { return *plans[plan_of[i]]; };  // NOLINT(*-optional-access)
   const Index count = std::ssize(jobs);
   Index shared = 0;
-  for (; shared < count && plan(shared).schedule().threads > 1; ++shared) {
+  for (; shared < count && division.threads_of(*jobs[shared].second) > 1; ++shared) {
     CpuProduct(plan(shared), *jobs[shared].second).run(Scratch(ctx, 1, plan(shared).scratch_bytes()).of(0));
   }
   Index bytes = 0;

@@ -117,17 +117,17 @@ constexpr Index dot_scratch_bytes(Index depth) { return 2 * token_bytes(depth) +
 
 /// The product of a few tokens and up to a vector's worth of `w`'s lines, to the whole depth.
 struct DotJob {
-  const std::byte* tokens;  ///< from `OrderTokens`
+  const std::byte* tokens;  ///< from `OrderToken`
   Index token_count;
   const GemmInput& w;
   Index first_line;
   Index lines;
   Family family;
   std::byte* scratch;
-  float* sums;         ///< a vector for each token
+  float* sums;  ///< a vector for each token
 };
 
-using OrderTokens = void(const GemmInput& a, const GemmInput& w, Family family, std::byte* tokens);
+using OrderToken = void(const GemmInput& a, Index row, const GemmInput& w, Family family, std::byte* token);
 using MultiplyDots = void(const DotJob& job);
 using MultiplyBlock = void(const BlockJob& job, const PanelLayout& layout, AheadQueue& ahead, FinishTile* finish);
 using MultiplyStaged = void(const StagedJob& job, const PanelLayout& layout, AheadQueue& ahead);
@@ -141,7 +141,7 @@ Pack* pack_kernel();
 Stage* stage_kernel();
 MultiplyBlock* multiply_block_kernel();
 MultiplyStaged* multiply_staged_kernel();
-OrderTokens* order_tokens_kernel();
+OrderToken* order_token_kernel();
 MultiplyDots* multiply_dots_kernel();
 FinishTile* finish_tile_kernel();
 FinishSquares* finish_squares_kernel();

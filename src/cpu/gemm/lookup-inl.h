@@ -79,14 +79,17 @@ class ByteLookup {
 
 /// E2M1 codes times FP8 scales for blocks of 16, or of 32, in order. Each scale has a table of its own.
 template <Index kBlock>
-void look_up_scaled(const QuantizedMatrix& q, Region region, BFloat16* out, Index width) {
+void look_up_scaled(const QuantizedMatrix& q, const Region region, BFloat16* HWY_RESTRICT out, Index width) {
   const ScaledTables& tables = scaled_tables(q.scheme.scale_format.value_or(Format::kE8M0));
   const U16s halves = hn::Iota(kU16, 0);
   const U16s sources = hn::Or(hn::ShiftRight<1>(halves), hn::ShiftLeft<6>(hn::And(halves, hn::Set(kU16, 1))));
   const U8s second_block = hn::ShiftLeft<1>(hn::And(hn::Iota(kU8, 0), hn::Set(kU8, 8)));
-  for (Index row = region.row; row < region.row + region.rows; ++row, out += width) {
-    const u8* codes = q.codes_at(row, region.col);
-    const u8* scales = pointer_cast<const u8>(q.scales) + q.scale_index(row, region.col);
+  // In locals, because any store might change `q` for all that the compiler knows.
+  const u8* codes = q.codes_at(region.row, region.col);
+  const u8* first_scales = pointer_cast<const u8>(q.scales) + q.scale_index(0, region.col);
+  const auto [row_bytes, scale_cols, row_shift] = std::array<Index, 3>{q.row_bytes, q.scale_cols, q.row_shift};
+  for (Index row = region.row; row < region.row + region.rows; ++row, out += width, codes += row_bytes) {
+    const u8* scales = first_scales + (row >> row_shift) * scale_cols;
     const auto decode = [&](U8s pairs, Index col, Index count) NYBBLE_LAMBDA {
       U8s even = pairs;
       U8s odd = hn::BitCast(kU8, hn::ShiftRight<4>(hn::BitCast(kU16, pairs)));
@@ -119,7 +122,7 @@ void look_up_scaled(const QuantizedMatrix& q, Region region, BFloat16* out, Inde
 
 /// Codes of a byte each, in order, times a scale for each run of at least 32.
 template <bool kScaled>
-void look_up_bytes(const QuantizedMatrix& q, Region region, BFloat16* out, Index width) {
+void look_up_bytes(const QuantizedMatrix q, const Region region, BFloat16* HWY_RESTRICT out, Index width) {
   const ByteLookup lookup(q.scheme.format);
   const ScaleReader scales(q);
   const hn::ScalableTag<std::uint64_t> eights;

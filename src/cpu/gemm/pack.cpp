@@ -159,37 +159,41 @@ HWY_INLINE U32s interleave_rows(const T* first, Index width) {
   }
 }
 
-/// `pack_across` for whole words of whole pairs of panels, of an operand that needs no conversion and so no staging.
-/// It reads each row from end to end, and returns the lines that it took.
+/// `pack_across` for an operand that needs no conversion, and so no staging. It reads each row from end to end.
 template <class T>
-Index pack_across_directly(const GemmInput& x, Region region, const PanelLayout& layout, std::byte* panels) {
+void pack_across_directly(const Matrix x, Region region, const PanelLayout& layout, std::byte* panels) {
+  using Bits = hwy::MakeUnsigned<T>;
   constexpr Index kPerWord = 4 / sizeof(T);
-  if (x.q || x.precision != Precision::kFloat32 ||
-      x.plain.dtype != (kPerWord == 1 ? DType::kFloat32 : DType::kBFloat16) ||
-      layout.words(region.cols) * kPerWord != region.cols) {
-    return 0;
-  }
-  const Index lines = region.rows / kPair * kPair;
-  const Index stride = x.plain.col_stride;
+  const hn::ScalableTag<Bits> tag;
   const Index panel_words = layout.bytes / 4;
-  for (Index word = 0; word < region.cols / kPerWord; ++word) {
-    const T* row = pointer_cast<const T>(x.plain.at(region.row, region.col + word * kPerWord));
+  const Index words = layout.words(region.cols);
+  // The two vectors of a step are the next lines of one row or, for bfloat16, the same lines of two rows.
+  const Index to_second = kPerWord == 1 ? kLanes : x.col_stride;
+  for (Index word = 0; word < words; ++word) {
+    const Bits* row = pointer_cast<const Bits>(x.at(region.row, region.col + word * kPerWord));
+    const Index rows_left = region.cols - word * kPerWord;
     u32* out = pointer_cast<u32>(panels) + word * kLanes;
-    for (Index line = 0; line < lines; line += kPair, out += 2 * panel_words) {
-      __builtin_prefetch(row + 2 * kPerWord * stride + line);
-      __builtin_prefetch(row + 2 * kPerWord * stride + line + (kPerWord == 1 ? kLanes : stride));
-      if constexpr (kPerWord == 1) {
-        hn::Store(hn::LoadU(kU32, pointer_cast<const u32>(row + line)), kU32, out);
-        hn::Store(hn::LoadU(kU32, pointer_cast<const u32>(row + line + kLanes)), kU32, out + panel_words);
-      } else {
-        const U16s even = hn::LoadU(kU16, pointer_cast<const u16>(row + line));
-        const U16s odd = hn::LoadU(kU16, pointer_cast<const u16>(row + line + stride));
-        hn::Store(hn::BitCast(kU32, hn::InterleaveWholeLower(kU16, even, odd)), kU32, out);
-        hn::Store(hn::BitCast(kU32, hn::InterleaveWholeUpper(kU16, even, odd)), kU32, out + panel_words);
+    const auto put = [&](hn::Vec<decltype(tag)> first, hn::Vec<decltype(tag)> second, bool both) NYBBLE_LAMBDA {
+      hn::Store(hn::BitCast(kU32, kPerWord == 1 ? first : hn::InterleaveWholeLower(tag, first, second)), kU32, out);
+      if (both) {
+        hn::Store(hn::BitCast(kU32, kPerWord == 1 ? second : hn::InterleaveWholeUpper(tag, first, second)), kU32,
+                  out + panel_words);
       }
+      out += 2 * panel_words;
+    };
+    Index line = 0;
+    for (; rows_left >= kPerWord && line + kPair <= region.rows; line += kPair) {
+      __builtin_prefetch(row + line + 2 * kPerWord * x.col_stride);
+      __builtin_prefetch(row + line + 2 * kPerWord * x.col_stride + to_second);
+      put(hn::LoadU(tag, row + line), hn::LoadU(tag, row + line + to_second), true);
+    }
+    for (; line < region.rows; line += kPair) {
+      const Index left = region.rows - line;
+      const Index second = rows_left < kPerWord ? 0 : std::max<Index>(left - (kPerWord == 1 ? kLanes : 0), 0);
+      put(rows_left > 0 ? hn::LoadN(tag, row + line, left) : hn::Zero(tag),
+          second > 0 ? hn::LoadN(tag, row + line + to_second, second) : hn::Zero(tag), left > kLanes);
     }
   }
-  return lines;
 }
 
 /// For an operand whose memory runs across its lines: lanes are there already, and rows have to be interleaved.
@@ -298,8 +302,14 @@ void pack_scales(const GemmInput& x, Region region, Index period, float* HWY_RES
 
 template <class T>
 void pack_as(const GemmInput& x, Side side, int part, Region region, const PanelLayout& layout, std::byte* panels) {
-  if (x.runs_across_lines()) {
-    for (Index line = pack_across_directly<T>(x, region, layout, panels); line < region.rows; line += kMaxPackLines) {
+  const bool is_as_packed = !x.q && x.precision == Precision::kFloat32 &&
+                            x.plain.dtype == (sizeof(T) == 4 ? DType::kFloat32 : DType::kBFloat16);
+  if (x.runs_across_lines() && is_as_packed) {
+    if constexpr (sizeof(T) != 1) {
+      pack_across_directly<T>(x.plain, region, layout, panels);
+    }
+  } else if (x.runs_across_lines()) {
+    for (Index line = 0; line < region.rows; line += kMaxPackLines) {
       pack_across<T>(x, part, {region.row + line, region.col, std::min(kMaxPackLines, region.rows - line), region.cols},
                      layout, panels + line / kLanes * layout.bytes);
     }

@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "cpu/gemm/claims.h"
 #include "cpu/parallel.h"
 
 namespace nybble::cpu {
@@ -147,18 +148,23 @@ void CpuProduct::run(std::byte* scratch) const {
   auto* column_sums = static_cast<float*>(static_cast<void*>(scratch + packed_bytes_));
   for (Index first = 0; first < packed().rows; first += block_lines_) {
     const Index lines = std::min(block_lines_, packed().rows - first);
-    pack_block(first, lines, scratch);
-    parallel_for(schedule_.threads, strips_ * schedule_.runs, [&](Index index, int thread) {
-      const auto [top, bottom] = share(lines, packed_unit_, schedule_.runs, index / strips_);
-      const auto [left, right] = share(other().rows, other_unit_, strips_, index % strips_);
-      Task task(*this, scratch + shared_bytes_ + thread * task_bytes_);
-      task.region = streams_a() ? Region{left, first + top, right - left, bottom - top}
-                                : Region{first + top, left, bottom - top, right - left};
-      task.panels = scratch + top / traits_.lanes * layout_.bytes;
-      task.column_sums = job_->bias_grad != nullptr ? column_sums : nullptr;
-      if (top < bottom && left < right) {
-        run_task(task);
-      }
+    Claims pieces(plan_.is_dot ? lines : ceil_div(lines, piece_lines()) * depths_, schedule_.threads);
+    Claims tasks(strips_ * schedule_.runs, schedule_.threads);
+    parallel_for(schedule_.threads, schedule_.threads, [&](Index worker, int thread) {
+      pieces.take(worker, [&](Index index) { pack_piece(first, lines, index, scratch); });
+      pieces.wait();
+      tasks.take(worker, [&](Index index) {
+        const auto [top, bottom] = share(lines, packed_unit_, schedule_.runs, index / strips_);
+        const auto [left, right] = share(other().rows, other_unit_, strips_, index % strips_);
+        Task task(*this, scratch + shared_bytes_ + thread * task_bytes_);
+        task.region = streams_a() ? Region{left, first + top, right - left, bottom - top}
+                                  : Region{first + top, left, bottom - top, right - left};
+        task.panels = scratch + top / traits_.lanes * layout_.bytes;
+        task.column_sums = job_->bias_grad != nullptr ? column_sums : nullptr;
+        if (top < bottom && left < right) {
+          run_task(task);
+        }
+      });
     });
   }
   if (job_->bias_grad != nullptr) {
@@ -166,26 +172,21 @@ void CpuProduct::run(std::byte* scratch) const {
   }
 }
 
-void CpuProduct::pack_block(Index first, Index lines, std::byte* panels) const {
-  constexpr Index kElementsWorthAThread = 32768;
+/// Of the block of `lines` from `first` on. Consecutive pieces continue each other in memory.
+void CpuProduct::pack_piece(Index first, Index lines, Index index, std::byte* panels) const {
+  const GemmInput& x = packed();
   if (plan_.is_dot) {
-    order_tokens_kernel()(a_, w_, plan_.family, panels);
+    order_token_kernel()(a_, index, w_, plan_.family, panels + index * token_bytes(a_.depth));
     return;
   }
-  const GemmInput& x = packed();
-  // Consecutive pieces continue each other in memory.
-  const Index step = x.runs_across_lines() ? kMaxPackLines : traits_.lanes;
-  const Index pieces = ceil_div(lines, step);
-  const auto threads = static_cast<int>(std::min<Index>(schedule_.threads, lines * x.depth / kElementsWorthAThread));
-  Pack* pack = pack_kernel();
-  parallel_for(threads, pieces * depths_, [&](Index index, int) {
-    const Index line = (x.runs_across_lines() ? index % pieces : index / depths_) * step;
-    const Index depth = x.runs_across_lines() ? index / pieces : index % depths_;
-    for (int part = 0; part < x.parts; ++part) {
-      pack(x, Side::kA, part, {first + line, depth * plan_.panel_depth, std::min(step, lines - line), depth_of(depth)},
-           layout_, panels + panel_offset(depth, part) + line / traits_.lanes * layout_.bytes);
-    }
-  });
+  const Index pieces = ceil_div(lines, piece_lines());
+  const Index line = (x.runs_across_lines() ? index % pieces : index / depths_) * piece_lines();
+  const Index depth = x.runs_across_lines() ? index / pieces : index % depths_;
+  const Region region{first + line, depth * plan_.panel_depth, std::min(piece_lines(), lines - line), depth_of(depth)};
+  for (int part = 0; part < x.parts; ++part) {
+    pack_kernel()(x, Side::kA, part, region, layout_,
+                  panels + panel_offset(depth, part) + line / traits_.lanes * layout_.bytes);
+  }
 }
 
 void CpuProduct::run_task(Task& task) const {

@@ -38,10 +38,11 @@ class CpuProduct {
   [[nodiscard]] bool streams_a() const { return schedule_.flow == Flow::kStreamA; }
   [[nodiscard]] const GemmInput& packed() const { return streams_a() ? w_ : a_; }
   [[nodiscard]] const GemmInput& other() const { return streams_a() ? a_ : w_; }
+  [[nodiscard]] Index piece_lines() const { return packed().runs_across_lines() ? 4 * kMaxPackLines : traits_.lanes; }
   [[nodiscard]] Index depth_of(Index index) const;
   [[nodiscard]] Index panel_offset(Index depth, int part) const;
 
-  void pack_block(Index first, Index lines, std::byte* panels) const;
+  void pack_piece(Index first, Index lines, Index index, std::byte* panels) const;
   void run_task(Task& task) const;
   void multiply_blocked(const Task& task) const;
   void multiply_streamed(const Task& task) const;

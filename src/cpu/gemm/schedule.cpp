@@ -15,29 +15,12 @@ constexpr std::string_view kFamilies[] = {"fp32", "panels"};
 constexpr std::size_t kPerGroup = 4;
 
 constexpr Index kStripLines = 192;
-constexpr Index kStreamedLines = 512;
+constexpr Index kLongestStrip = 2048;
 constexpr Index kBandLines = 128;
 constexpr Index kMinBlockLines = 256;
 constexpr Index kMaxBlockLines = 3072;
 constexpr Index kBlockBytes = 24 << 20;
 constexpr Index kStreamedBlockBytes = 4 << 20;
-constexpr double kCyclesToMeet = 1500;  // for threads to start and end a parallel loop
-
-double real(Index x) { return static_cast<double>(x); }
-
-/// Cycles for each element of an operand.
-struct Handling {
-  explicit Handling(const GemmInput& x, Family family) {
-    const double word = 1 / real(elements_per_word(family));
-    read = (x.q ? 0.12 : (x.precision != Precision::kFloat32 ? 0.2 : 0.04 * word)) * x.parts;
-    memory = 0.1 * (x.q ? (x.q->is_packed() ? 0.5 : 1) : real(size_of(x.plain.dtype)));
-    pack = read + memory + (x.runs_across_lines() ? 0.1 : 0.2) * word * x.parts;
-  }
-
-  double read;
-  double memory;
-  double pack;
-};
 
 }  // namespace
 
@@ -88,32 +71,31 @@ const char* obstacle(Flow flow, Family family, bool a_runs_across, bool w_runs_a
              : nullptr;
 }
 
+Index Workload::strip_lines(Flow flow) const {
+  if (flow != Flow::kBlocked) {
+    return kLongestStrip;
+  }
+  // Few rows are bound by reading `w`, and a short sum by writing the result. Both go fastest in long runs.
+  const Index words = ceil_div(std::max<Index>(a.depth, 1), elements_per_word(plan.family));
+  const Index for_few_rows = a.rows > 2 * kBandLines ? 0 : (w.runs_across_lines() ? 1024 : 768);
+  return std::max(std::min(kStripLines * ceil_div(2 * kWordsPerPanel, words), kLongestStrip), for_few_rows);
+}
+
+Index Workload::block_lines(Flow flow) const {
+  const GemmInput& packed = flow == Flow::kStreamA ? w : a;
+  const Index line_bytes = std::max<Index>(a.depth * packed.parts * 4 / elements_per_word(plan.family), 1);
+  // A narrow product cannot pay for a trip to memory, so its block stays in cache, unless that shortens its reads.
+  const Index blocked_bytes =
+      a.runs_across_lines() ? kBlockBytes : std::clamp(w.rows * (kBlockBytes / 1024), kBlockBytes / 16, kBlockBytes);
+  const Index bytes = flow == Flow::kBlocked ? blocked_bytes : kStreamedBlockBytes;
+  return std::clamp(bytes / line_bytes / 16 * 16, kMinBlockLines, kMaxBlockLines);
+}
+
 Index Workload::strip_count(const Schedule& schedule) const {
   const Index panels = ceil_div(schedule.flow == Flow::kStreamA ? a.rows : w.rows, traits.lanes);
   const Index fewest = ceil_div(panels * traits.lanes, schedule.strip);
   const Index most = schedule.flow == Flow::kBlocked ? ceil_div(panels, traits.tile_panels) : panels;
   return std::max(std::min(round_up(fewest * schedule.runs, schedule.threads) / schedule.runs, most), fewest);
-}
-
-double Workload::cycles(const Schedule& schedule) const {
-  const bool blocked = schedule.flow == Flow::kBlocked;
-  const GemmInput& packed = schedule.flow == Flow::kStreamA ? w : a;
-  const GemmInput& other = schedule.flow == Flow::kStreamA ? a : w;
-  const Index blocks = ceil_div(packed.rows, schedule.block);
-  const Index strips = strip_count(schedule);
-  const Index lines = round_up(ceil_div(packed.rows, blocks * schedule.runs), blocked ? 4 : traits.lanes);
-  const double per_cycle = real(2 * traits.lanes * elements_per_word(plan.family));
-  const double multiply = real(lines * plan.terms.count) / per_cycle;
-
-  const Handling handling(other, plan.family);
-  const bool fits_l2 = real(lines * a.depth * packed.parts) * 4 / real(elements_per_word(plan.family)) < 600e3;
-  const double per_element = blocked ? multiply + handling.pack
-                                     : std::max(multiply * (fits_l2 ? 1.05 : 1.15) + handling.read, handling.memory);
-  const double task = per_element * real(round_up(other.rows, traits.lanes)) / real(strips);
-  const double packing = Handling(packed, plan.family).pack * real(round_up(packed.rows, traits.lanes));
-  return real(a.depth) * (task * real(blocks * ceil_div(strips * schedule.runs, schedule.threads)) +
-                          packing / real(schedule.threads)) +
-         (schedule.threads > 1 ? real(2 * blocks) * kCyclesToMeet : 0);
 }
 
 Schedule Workload::complete(Schedule wish, int most_threads) const {
@@ -133,21 +115,17 @@ Schedule Workload::complete(Schedule wish, int most_threads) const {
     if (wish.flow.value_or(flow) != flow || !can_take(flow)) {
       continue;
     }
-    const GemmInput& packed = flow == Flow::kStreamA ? w : a;
-    const Index line_bytes = std::max<Index>(a.depth * packed.parts * 4 / elements_per_word(plan.family), 1);
-    // A narrow product cannot pay for a trip to memory, so its block stays in cache.
-    const Index bytes = flow == Flow::kBlocked
-                            ? std::clamp(w.rows * (kBlockBytes / 1024), kBlockBytes / 16, kBlockBytes)
-                            : kStreamedBlockBytes;
-    Schedule schedule{flow, either(wish.strip, flow == Flow::kBlocked ? kStripLines : kStreamedLines),
-                      either(wish.block, std::clamp(bytes / line_bytes / 16 * 16, kMinBlockLines, kMaxBlockLines)),
+    Schedule schedule{flow, either(wish.strip, strip_lines(flow)), either(wish.block, block_lines(flow)),
                       either(wish.band, kBandLines)};
-    schedule.threads = wish.threads != 0 ? std::min(wish.threads, most_threads) : most_threads;
-    const Index most_runs = std::min<Index>(schedule.threads, ceil_div(packed.rows, traits.lanes));
-    for (schedule.runs = either(wish.runs, 1); schedule.runs <= either(wish.runs, most_runs); ++schedule.runs) {
-      if (const double time = cycles(schedule); time < least) {
-        least = time;
-        best = schedule;
+    const Index panels = ceil_div(flow == Flow::kStreamA ? w.rows : a.rows, traits.lanes);
+    const int most = wish.threads != 0 ? std::min(wish.threads, most_threads) : most_threads;
+    for (schedule.threads = most; schedule.threads >= (wish.threads != 0 ? most : 1); schedule.threads /= 2) {
+      const Index most_runs = either(wish.runs, std::min<Index>(schedule.threads, panels));
+      for (schedule.runs = either(wish.runs, 1); schedule.runs <= most_runs; schedule.runs *= 2) {
+        if (const double time = cycles(schedule); time < least) {
+          least = time;
+          best = schedule;
+        }
       }
     }
   }
@@ -176,7 +154,7 @@ std::vector<Schedule> Workload::alternatives(const Schedule& chosen, int most_th
     }
     consider({.flow = flow, .runs = 1, .threads = threads});
     consider({.flow = flow, .runs = 2, .threads = threads});
-    for (const Index strip : {96, 384, 768, 2048}) {
+    for (const Index strip : {96, 192, 384, 768, 2048}) {
       consider({.flow = flow, .strip = strip, .threads = threads});
     }
     for (const Index block : {64, 128, 256, 1024, 4096}) {

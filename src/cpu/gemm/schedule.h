@@ -38,6 +38,9 @@ struct Workload {
   const GemmPlan& plan;
   const KernelTraits& traits;
 
+  /// The sizes that the model starts from.
+  [[nodiscard]] Index strip_lines(Flow flow) const;
+  [[nodiscard]] Index block_lines(Flow flow) const;
   /// The number of strips: so many that the threads end together.
   [[nodiscard]] Index strip_count(const Schedule& schedule) const;
   /// The cycles until the last thread ends.

@@ -110,23 +110,21 @@ class Sums {
 template <class F, class Rows, Index kRows, Index kPanels, Scale kScale>
 HWY_INLINE void add_whole(const TileOperands& tile, const PanelLayout& layout, const float* before, float* out) {
   Sums<F, Rows, kRows, kPanels> sums(tile.a, tile.w, layout.bytes, layout.total_correction);
-  Index word = 0;
-  if (Ahead ahead = *tile.ahead; !ahead.is_done()) {
-    while (word + Ahead::kLinesPerStep <= tile.words) {
+  Ahead ahead = *tile.ahead;
+  // So few rows are bound by memory. One copy of the inner loop serves all cases, as GCC spills between two.
+  constexpr Index kWordsPerStep = Ahead::kLinesPerStep / (kRows < kTileRows ? 2 : 1);
+  const bool fetches = !ahead.is_done();
+  const Index words = tile.words;
+  for (Index word = 0; word < words;) {
+    if (fetches) {
       ahead.step();
-      if constexpr (kRows < kTileRows) {  // so few rows are bound by memory
-        ahead.step();
-      }
-#pragma GCC unroll 4
-      for (Index i = 0; i < Ahead::kLinesPerStep; ++i) {
-        sums.add_word(word++);
-      }
     }
-    *tile.ahead = ahead;
+    const Index end = fetches ? std::min(word + kWordsPerStep, words) : words;
+    do {
+      sums.add_word(word);
+    } while (++word < end);
   }
-  for (; word < tile.words; ++word) {
-    sums.add_word(word);
-  }
+  *tile.ahead = ahead;
   const Index scales = layout.scales;
   sums.for_each([&](Index r, Index p) HWY_ATTR {
     const Index place = p * Rows::kPanelFloats + r * kLanes;
@@ -140,17 +138,17 @@ template <class F, class Rows, Index kAllRows, Index kPanels, Scale kScale>
 HWY_INLINE void add_periods(const TileOperands& tile, const PanelLayout& layout, const float* before, float* out) {
   constexpr Index kRows = std::max(kAllRows, kTileRows) / 2;
   using Half = Sums<F, Rows, kRows, kPanels>;
-  const bool fetches = !tile.ahead->is_done();
   for (Index first = 0; first < kAllRows; first += kRows) {
+    // In a short burst, since the loops below have no registers to spare.
+    for (Index word = 0; word < tile.words && !tile.ahead->is_done(); word += 4 * Ahead::kLinesPerStep) {
+      tile.ahead->step();
+    }
     F32s totals[kRows][kPanels];
     Half::for_each([&](Index r, Index p) HWY_ATTR { totals[r][p] = hn::Zero(kF32); });
     for (Index word = 0, period = 0; word < tile.words; period += kVectorBytes) {
       Half sums(tile.a + first * Rows::kRowStep, tile.w, layout.bytes, layout.corrections + period);
       const Index end = word + layout.period_words;
       do {  // a period is at least 16 elements, which are a multiple of 4 words
-        if (fetches) {
-          tile.ahead->step();
-        }
 #pragma GCC unroll 4
         for (Index i = 0; i < 4; ++i) {
           sums.add_word(word++);

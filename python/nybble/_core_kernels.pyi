@@ -1,0 +1,1 @@
+# Stubs, on their way into _core.pyi.

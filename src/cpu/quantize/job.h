@@ -4,6 +4,7 @@
 #include <span>
 
 #include "core/matrix.h"
+#include "nybble/fit.h"
 
 namespace nybble::cpu {
 
@@ -28,6 +29,7 @@ struct QuantizeTarget {
   bool is_calibrated = false;  ///< `amax` was given, so it says nothing of NaNs
   const float* delayed_multiplier = nullptr;
   float* delayed_amax = nullptr;
+  const FitOptions* fit = nullptr;  ///< null to take scales as the rule gives them
 };
 
 /// The source rows of the next tile. Fetching them while this one is encoded keeps the memory bus busy.

@@ -7,6 +7,7 @@
 #include <hwy/foreach_target.h>
 
 #include "cpu/quantize/encode-inl.h"
+#include "cpu/quantize/fit-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
@@ -46,6 +47,9 @@ void quantize_into(const Tile<T>& tile, const QuantizeTarget& target, const Tile
   const QuantizedMatrix& q = target.q;
   const Grid grid = grid_of(tile, q);
   compute_scales(tile, target, grid, workspace);
+  if (target.fit != nullptr) {
+    fit_scales(tile, target, grid, workspace);
+  }
   store_scales(workspace.stored, grid, tile.region, q);
   if (q.scheme.format == Format::kE4M3B15 && q.scheme.rounding == Rounding::kNearest) {
     recode_tile(tile, q, grid, workspace.multipliers, [](float x, float multiplier, u32) HWY_ATTR {

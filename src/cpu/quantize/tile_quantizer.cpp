@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "core/backend.h"
+#include "core/fit.h"
 #include "cpu/parallel.h"
 #include "nybble/numerics/hadamard.h"
 
@@ -57,6 +58,16 @@ void add_needs(TileNeeds& needs, const QuantizedTensor& q) {
   if (!by_rows && (block == Block::row() || q.scheme.global_scope == GlobalScope::kRow)) {
     needs.rows = std::max<Index>(needs.rows, 64);  // each tile reads or raises one amax a column
   }
+}
+
+TileWidth widest_tiles(const Matrix& x) { return x.col_stride == 1 ? TileWidth::kWholeRows : TileWidth::kWide; }
+
+void run_passes(const TileQuantizer& quantizer, const Matrix& x) {
+  if (quantizer.needs_measuring()) {
+    quantizer.measure_all(x);
+    quantizer.finish_measuring();
+  }
+  quantizer.cast_all(x);
 }
 
 }  // namespace
@@ -121,6 +132,13 @@ std::span<float> TileQuantizer::reserve_amax(std::size_t output) {
   amaxes_[output] = {storage.as<float>(), q.axis, block == Block::row() || q.scheme.global_scope == GlobalScope::kRow,
                      q.scheme.hadamard};
   return {storage.as<float>(), static_cast<std::size_t>(storage.count())};
+}
+
+void TileQuantizer::fit_scales(const FitOptions& options) {
+  targets_[0].fit = &options;
+  if (options.shared_amax != 0) {
+    *amaxes_[0].out = options.shared_amax;
+  }
 }
 
 WideAmax TileQuantizer::amax_of(std::size_t output, Index part) const {
@@ -223,13 +241,14 @@ void quantize(const Context& ctx, const TensorView& x, std::span<const Quantized
     return;
   }
   const Matrix matrix = matrix_of(x);
-  const TileQuantizer quantizer(ctx, outputs, options,
-                                matrix.col_stride == 1 ? TileWidth::kWholeRows : TileWidth::kWide);
-  if (quantizer.needs_measuring()) {
-    quantizer.measure_all(matrix);
-    quantizer.finish_measuring();
-  }
-  quantizer.cast_all(matrix);
+  run_passes(TileQuantizer(ctx, outputs, options, widest_tiles(matrix)), matrix);
+}
+
+void fit(const Context& ctx, const TensorView& x, const FitOptions& options, const QuantizedTensor& out) {
+  const Matrix matrix = matrix_of(x);
+  TileQuantizer quantizer(ctx, std::array{&out}, {}, widest_tiles(matrix));
+  quantizer.fit_scales(options);
+  run_passes(quantizer, matrix);
 }
 
 }  // namespace nybble::cpu

@@ -32,6 +32,9 @@ class TileQuantizer {
   TileQuantizer(const Context& ctx, std::span<const QuantizedTensor* const> outputs, const QuantizeOptions& options,
                 TileWidth width = TileWidth::kNarrow);
 
+  /// Makes the scales of the first output follow `options`, which must outlive this. Call it before measuring.
+  void fit_scales(const FitOptions& options);
+
   /// Whether an amax spans tiles.
   [[nodiscard]] bool needs_measuring() const { return request_count_ != 0; }
   /// Each tile starts on a multiple of `needs().rows` and `needs().cols`, and ends on one or at the matrix's edge.

@@ -8,7 +8,7 @@ from support import DTYPES, VARIANTS, assert_same, assert_same_quantized, thread
 
 import nybble
 from nybble.fitting import fit, recode
-from nybble.pytorch.gptq import error_feedback
+from nybble.pytorch.ptq.gptq import error_feedback
 
 PLAIN = {name: scheme for name, scheme in VARIANTS.items() if not scheme.hadamard}
 SEARCHABLE = {name: scheme for name, scheme in PLAIN.items() if scheme.scale_format != "float32"}

@@ -1,8 +1,11 @@
 """What the commands share: errors and warnings as one line each, and progress bars."""
 
 import contextlib
+import importlib.util
+import json
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +16,9 @@ from rich.progress import MofNCompleteColumn, Progress
 import nybble
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Model = Annotated[str, typer.Argument(help="A folder, or a name on the Hugging Face hub.")]
+Original = Annotated[str | None, typer.Option(help="The model that it was made from, to compare with.")]
+TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run Python files that come with a model.")]
 
 
 def _show_warning(message: object, *_: Any) -> None:
@@ -33,6 +39,62 @@ def plain_errors() -> Iterator[None]:
 def progress_bar() -> Progress:
     """On standard error, so that results can be piped."""
     return Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True))
+
+
+@contextlib.contextmanager
+def progress_callback(description: str) -> Iterator[Callable[[int, int], None]]:
+    """A function of the work done and its total. The bar appears at its first call."""
+    bar = Progress(*Progress.get_default_columns(), console=Console(stderr=True))
+    task = bar.add_task(description)
+    with contextlib.ExitStack() as stack:
+
+        def update(done: int, total: int) -> None:
+            bar.update(task, completed=done, total=total)
+            if not bar.live.is_started:
+                stack.enter_context(bar)
+
+        yield update
+
+
+def require_models() -> None:
+    """Looks for the packages without importing them, which takes seconds."""
+    for name in ("torch", "transformers", "accelerate", "huggingface_hub"):
+        if importlib.util.find_spec(name) is None:
+            raise nybble.ArgumentError(f"this command needs {name}: pip install 'nybble[models]'")
+
+
+def checked_device(name: str) -> Any:
+    import torch
+
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        device = None
+    if device is None or (
+        device.type != "cpu" and (device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count())
+    ):
+        raise nybble.ArgumentError(
+            f"--device is {name}, expected cpu or one of {torch.cuda.device_count()} CUDA devices"
+        )
+    return device
+
+
+def print_json(value: Any) -> None:
+    """JSON has no NaN or Inf, so those are strings."""
+
+    def cleaned(x: Any) -> Any:
+        if isinstance(x, dict):
+            return {key: cleaned(item) for key, item in x.items()}
+        if isinstance(x, list):
+            return list(map(cleaned, x))
+        return str(x) if isinstance(x, float) and not math.isfinite(x) else x
+
+    typer.echo(json.dumps(cleaned(value), indent=2))
+
+
+def size_label(nbytes: int) -> str:
+    unit, name = (1e9, "GB") if nbytes >= 1e9 else (1e6, "MB") if nbytes >= 1e6 else (1e3, "kB")
+    return f"{nbytes / unit:.2f} {name}"
 
 
 def new_figure(width: float, height: float) -> Any:

@@ -1,3 +1,5 @@
 """Public names, on their way into `__init__.py`."""
 
-__all__: list[str] = []
+from nybble.pytorch.ptq.in_place import quantize_weights
+
+__all__ = ["quantize_weights"]

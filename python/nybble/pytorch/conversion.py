@@ -106,16 +106,25 @@ def _sensitive_layers(model: nn.Module) -> dict[nn.Module, str]:
     return found
 
 
-def _matching(argument: str, patterns: Patterns, model: nn.Module) -> set[nn.Module]:
+def _matching(argument: str, patterns: Patterns, model: nn.Module, owner: str = "convert") -> set[nn.Module]:
     check_type(argument, patterns, (str, list, tuple))
     matched: set[nn.Module] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         check_type(f"a pattern in {argument}", pattern, str)
         named = [m for name, m in model.named_modules(remove_duplicate=False) if fnmatch.fnmatchcase(name, pattern)]
         if not named:
-            raise ArgumentError(f"convert: {argument} has the pattern {pattern!r}, which names no module")
+            raise ArgumentError(f"{owner}: {argument} has the pattern {pattern!r}, which names no module")
         matched.update(inner for module in named for inner in module.modules())
     return matched
+
+
+def shut_fast_paths(model: nn.Module) -> None:
+    """In inference, those of PyTorch's encoder would bypass its layers."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu = 0
+        elif isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
 
 
 def unquantized(model: nn.Module) -> dict[str, str]:
@@ -150,10 +159,7 @@ def convert(model: ModuleT, *, include: Patterns = (), exclude: Patterns = ()) -
             mixin = _mixin(module, sensitive.get(module))
             if not isinstance(mixin, str):
                 _mix_in(module, mixin)
-        if isinstance(module, nn.TransformerEncoderLayer):
-            module.activation_relu_or_gelu = 0  # shuts its inference fast path, which would bypass the layers
-        elif isinstance(module, nn.TransformerEncoder):
-            module.use_nested_tensor = False
+    shut_fast_paths(model)
     if left := unquantized(model):
         logger.warning("nybble left unquantized: %s", ", ".join(f"{name} ({why})" for name, why in left.items()))
     return model

@@ -1,0 +1,197 @@
+"""Which layers of a model are quantized, and how: every argument is checked here, before any layer changes."""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from torch import nn
+
+from nybble import schemes
+from nybble._arguments import check_type
+from nybble.errors import ArgumentError
+from nybble.fitting import has_tensor_scale, search_helps
+from nybble.pytorch.conversion import Patterns, _matching, _sensitive_layers
+from nybble.pytorch.converted import Converted
+from nybble.pytorch.module import QuantizingModule
+from nybble.pytorch.packed import Packed, why_not_packable
+from nybble.recipe import Recipe
+from nybble.schemes import Scheme
+
+Weights = str | Scheme | Recipe | None
+Activations = bool | str | Scheme | None
+
+FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"), ("q_a_proj", "kv_a_proj_with_mqa"))
+"""Siblings that vLLM concatenates. They need one scheme, and one global scale."""
+
+_OWNER = "quantize_weights"
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """What is done to one layer.
+
+    Attributes:
+        as_trained: The codes and scales are those of `nybble.quantize`, with nothing shared or rounded.
+        is_delayed: The scales are those that the layer reached under delayed scaling.
+    """
+
+    weights: Scheme
+    activations: Scheme | None
+    search: bool
+    as_trained: bool
+    is_delayed: bool = False
+
+    @property
+    def takes_input_scale(self) -> bool:
+        return self.activations is not None and has_tensor_scale(self.activations) and not self.is_delayed
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The arguments of `te.quantize_weights` that do not depend on data."""
+
+    scheme: Weights | Mapping[str, Weights]
+    activations: Activations | Mapping[str, Activations] = False
+    include: Patterns = ()
+    exclude: Patterns = ()
+    search: bool | None = None
+    gptq: bool = False
+    as_trained: bool | None = None
+
+    def __post_init__(self) -> None:
+        check_type("scheme", self.scheme, (str, Scheme, Recipe, Mapping))
+        check_type("gptq", self.gptq, bool)
+        for name in ("search", "as_trained"):
+            check_type(name, getattr(self, name), (bool, type(None)))
+        for value in _table(self.scheme).values():
+            if value is not None and not isinstance(value, Recipe):
+                _plain_scheme("scheme", value)
+        for inputs in _table(self.activations).values():
+            if inputs is not None and not isinstance(inputs, bool):
+                _plain_scheme("activations", inputs)
+
+    def choices(self, model: nn.Module, is_calibrated: bool) -> dict[str, Choice]:
+        """By module name, in the model's order."""
+        sensitive = _sensitive_layers(model)
+        included = _matching("include", self.include, model, _OWNER)
+        excluded = _matching("exclude", self.exclude, model, _OWNER)
+        weights = _assigned("scheme", self.scheme, model)
+        inputs = _assigned("activations", self.activations, model)
+        chosen = {}
+        for name, module in model.named_modules():
+            pattern, wanted = weights.get(module, ("", None))
+            if wanted is None or module in excluded or isinstance(module, Packed):
+                continue
+            is_named, reason = _names_itself(pattern, name), why_not_packable(module)
+            if reason is None and (module not in sensitive or module in included or is_named):
+                chosen[name] = self._choice(module, wanted, inputs.get(module, ("", None))[1])
+            elif reason and (is_named or (module in included and module in sensitive)) and _own_matrices(module):
+                raise ArgumentError(f"{_OWNER}: a pattern names {name}, which cannot be packed: {reason}")
+        self._check_use(chosen.values(), is_calibrated)
+        return chosen
+
+    def _choice(self, module: nn.Module, wanted: str | Scheme | Recipe, inputs: Activations) -> Choice:
+        recipe = wanted if isinstance(wanted, Recipe) else None
+        refines = bool(self.search or self.gptq)
+        as_trained = self.as_trained
+        if as_trained is None:
+            as_trained = recipe is not None or (isinstance(module, Converted) and not refines)
+        if as_trained and refines:
+            raise ArgumentError(f"{_OWNER}: search and gptq change the codes of training, so need as_trained=False")
+        weights = _plain_scheme("scheme", wanted.schemes()["weight"][0] if isinstance(wanted, Recipe) else wanted)
+        if inputs is True:
+            inputs = recipe.schemes()["input"][0] if recipe else _partner(weights)
+        search = search_helps(weights) if self.search is None else self.search and weights.scale_format != "float32"
+        return Choice(
+            weights,
+            _plain_scheme("activations", inputs) if inputs else None,
+            search and not as_trained,
+            as_trained,
+            is_delayed=as_trained and recipe is not None and recipe.delayed(),
+        )
+
+    def _check_use(self, chosen: Collection[Choice], is_calibrated: bool) -> None:
+        if self.gptq and not is_calibrated:
+            raise ArgumentError(f"{_OWNER}: gptq needs calibration")
+        if chosen and self.search and not any(choice.search for choice in chosen):
+            raise ArgumentError(f"{_OWNER}: search needs a scheme with e8m0 or e4m3 scales")
+        if chosen and is_calibrated and not (self.gptq or any(c.search or c.takes_input_scale for c in chosen)):
+            raise ArgumentError(
+                f"{_OWNER}: calibration has no use here. It serves gptq, search, and activations of nvfp4 or fp8"
+            )
+
+
+def _plain_scheme(argument: str, value: Any) -> Scheme:
+    check_type(argument, value, (str, Scheme))
+    scheme = schemes.scheme(value)
+    if scheme.hadamard or scheme.rounding != "nearest":
+        raise ArgumentError(f"{_OWNER}: {argument} has a Hadamard transform or stochastic rounding, expected neither")
+    return scheme
+
+
+def _partner(weights: Scheme) -> Scheme:
+    """The activations that files pair with these weights."""
+    block = weights.block if isinstance(weights.block, str) else (1, weights.block[1])
+    if weights.scale_format == "float32":
+        return weights.replace(block=block, rule="exact")
+    if weights.scale_format == "e8m0":
+        return weights.replace(block=block, rule="even" if weights.format == "e2m1" else weights.rule)
+    return weights.replace(block=block, four_over_six="off", scale_max=0, global_scope="tensor")
+
+
+def _table(value: Any) -> Mapping[str, Any]:
+    return value if isinstance(value, Mapping) else {"*": value}
+
+
+def _assigned(argument: str, value: Any, model: nn.Module) -> dict[nn.Module, tuple[str, Any]]:
+    """The pattern that decides each module, and its value: the one that spells out the most, or else the first."""
+    covered = {pattern: _matching(argument, [pattern], model, _OWNER) for pattern in _table(value)}
+    found: dict[nn.Module, tuple[str, Any]] = {}
+    for pattern in sorted(reversed(covered), key=lambda pattern: len(re.sub(r"[*?]", "", pattern))):
+        found |= dict.fromkeys(covered[pattern], (pattern, _table(value)[pattern]))
+    return found
+
+
+def _names_itself(pattern: str, name: str) -> bool:
+    """Whether the pattern needs the last part of the name. "*mlp*" covers a router, but does not name it."""
+    return fnmatch.fnmatchcase(name, pattern) and not fnmatch.fnmatchcase(re.sub(r"[^.]*$", "\0", name), pattern)
+
+
+def _own_matrices(module: nn.Module) -> list[str]:
+    return [
+        name
+        for name, parameter in module.named_parameters(recurse=False)
+        if (nn.parameter.is_lazy(parameter) or parameter.ndim >= 2) and not name.endswith("bias")
+    ]
+
+
+def left_out(model: nn.Module, chosen: Collection[str]) -> dict[str, str]:
+    """Every matrix outside the chosen layers, by name, with the reason."""
+    sensitive = _sensitive_layers(model)
+
+    def reason(module: nn.Module) -> str:
+        if isinstance(module, QuantizingModule) and not isinstance(module, Converted):
+            return "one of nybble's layers, which te.quantized_model_init stores quantized"
+        if isinstance(module, nn.Embedding):
+            return "an embedding"
+        return sensitive.get(module) or why_not_packable(module) or "not chosen"
+
+    return {
+        f"{prefix}.{name}".lstrip("."): reason(module)
+        for prefix, module in model.named_modules()
+        if prefix not in chosen
+        for name in _own_matrices(module)
+    }
+
+
+def fused_groups(names: Iterable[str]) -> dict[str, list[str]]:
+    """For each name, the names that vLLM fuses with it, itself included."""
+    groups: dict[object, list[str]] = {}
+    for name in names:
+        parent, _, own = name.rpartition(".")
+        groups.setdefault((parent, next((group for group in FUSED if own in group), own)), []).append(name)
+    return {name: group for group in groups.values() for name in group}

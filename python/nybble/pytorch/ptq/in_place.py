@@ -1,0 +1,95 @@
+"""`te.quantize_weights`."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from nybble._arguments import check_type, dtype_name
+from nybble.errors import ArgumentError
+from nybble.pytorch.conversion import Patterns, shut_fast_paths
+from nybble.pytorch.packed import matrices, pack
+from nybble.pytorch.ptq.calibration import Batch
+from nybble.pytorch.ptq.choice import Activations, Request, Weights, left_out
+from nybble.pytorch.ptq.model import ModelQuantizer
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+logger = logging.getLogger("nybble")
+
+
+def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
+    from nybble.checkpoint.export import save_pretrained
+
+    save_pretrained(model, *args, **kwargs)
+
+
+def _check_matrices(model: nn.Module, name: str) -> None:
+    for weight, x in matrices(model.get_submodule(name)).items():
+        dtype_name(f"{name}.{weight}", x.dtype)
+        if x.is_meta:
+            raise ArgumentError(f"quantize_weights: {name}.{weight} is on the meta device, expected one with values")
+
+
+def quantize_weights(
+    model: ModuleT,
+    scheme: Weights | Mapping[str, Weights],
+    *,
+    activations: Activations | Mapping[str, Activations] = False,
+    calibration: Batch | None = None,
+    search: bool | None = None,
+    gptq: bool = False,
+    as_trained: bool | None = None,
+    include: Patterns = (),
+    exclude: Patterns = (),
+) -> ModuleT:
+    """Replaces the weights of a model's linear layers by codes and scales, in place, and returns the model.
+
+    The layers are those of `te.convert`. Embeddings, the output head and routers stay as they are, and the logger
+    "nybble" reports every matrix that was left. A Hugging Face model's `save_pretrained` writes compressed-tensors.
+
+    Args:
+        scheme: A name, a `Scheme`, the `Recipe` that the model was trained under, or a dict from shell patterns of
+            module names to those or to None. A pattern covers all that its modules contain, and the one that spells
+            out the most characters wins. It covers the head only by naming it: "lm_head" does, and "*" does not.
+        activations: Rounds each layer's input too: True for the usual partner of its weights' scheme, a scheme, or a
+            dict of those. A scale that spans the input is fixed by `calibration`, or else taken from each input.
+        calibration: One batch of real inputs: a tensor such as token ids, a list of tensors to concatenate, or a dict
+            of keyword arguments. The search then weighs errors by it. A warning names what it never reaches.
+        search: Whether each block's scale is the one with the least error. By default it is, for 4-bit weights.
+        gptq: Lets each column make up for the errors of others on the calibration data.
+        as_trained: Keeps the very codes that training multiplied: no search, and no scale shared among q, k and v. It
+            is the default for a recipe, and for layers that went through `te.convert`.
+        include: Shell patterns of module names, to quantize a head or router too.
+        exclude: Shell patterns of modules to leave, with all that they contain. These win over all others.
+    """
+    check_type("model", model, nn.Module)
+    request = Request(scheme, activations, include, exclude, search, gptq, as_trained)
+    choices = request.choices(model, is_calibrated=calibration is not None)
+    for name in choices:
+        _check_matrices(model, name)
+    left = left_out(model, choices)
+    shut_fast_paths(model)
+    quantizer = ModelQuantizer(model, choices, lambda name, weights: pack(model.get_submodule(name), **weights))
+    if calibration is None:
+        quantizer.run()
+    elif choices:
+        quantizer.run_calibrated(calibration, next(model.parameters(), torch.empty(0)).device, gptq)
+    if choices and hasattr(model, "save_pretrained") and hasattr(model, "all_tied_weights_keys"):
+        _adopt(model, choices)
+    if left:
+        logger.warning("nybble left unquantized: %s", ", ".join(f"{name} ({why})" for name, why in left.items()))
+    return model
+
+
+def _adopt(model: Any, packed: Mapping[str, object]) -> None:
+    """Tells a Hugging Face model that a packed head has left the embedding, and how to save itself."""
+    for name in packed:
+        if model.all_tied_weights_keys.pop(f"{name}.weight", None) is not None:
+            model.config.tie_word_embeddings = False
+    model.save_pretrained = functools.partial(_save_pretrained, model)

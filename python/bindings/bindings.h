@@ -17,7 +17,7 @@ struct Bindings {
 
 /// For a message, which may quote a path or a line that is not UTF-8.
 inline nb::object to_text(std::string_view message) {
-  return nb::steal(PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "replace"));
+  return nb::steal(PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "replace"));  // NOLINT(*-data-usage)
 }
 
 /// A seed from Python: an integer, or eight uint8 on the device.

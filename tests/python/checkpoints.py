@@ -104,6 +104,11 @@ def fp8_writer(rows=0, columns=0, scale="weight_scale", shape=None, static=None,
     return write
 
 
+def block_weights_writer(w, seen):
+    codes, scales, values = fp8(w, 128, 128)
+    return {"weight": codes, "weight_scale": scales[:, None, :, None]}, values, None
+
+
 def mxfp8_writer(w, seen):
     codes, scales, values = fp8(w, 1, 32, powers=True)
     tensors = {"weight": codes, "weight_scale": (scales.log2() + 127).to(torch.uint8)}
@@ -201,6 +206,8 @@ DIALECTS = {
     ),
     "modelopt-fp8": (modelopt("FP8"), STATIC_WRITER),
     "modelopt-fp8-row": (modelopt("FP8_PER_CHANNEL_PER_TOKEN"), FLAT_ROW_WRITER),
+    "modelopt-fp8-block": (modelopt("FP8_PB_WO"), block_weights_writer),
+    "modelopt-mxfp8": (modelopt("MXFP8"), mxfp8_writer),
     "modelopt-nvfp4": (modelopt("NVFP4"), nvfp4_writer("modelopt")),
     "modelopt-nvfp4a16": (modelopt("W4A16_NVFP4"), nvfp4_writer("modelopt", False)),
     "modelopt-mixed": (

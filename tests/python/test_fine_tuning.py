@@ -74,6 +74,14 @@ def test_transformers_own_adapter_calls_work(tmp_path):
     assert not torch.equal(logits(other), logits(te.from_pretrained(source)))
 
 
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"init_lora_weights": "pissa"}])
+def test_methods_that_read_the_base_weight_are_refused(tmp_path, options):
+    model = te.from_pretrained(Files("llama", "ct-nvfp4a16").write(tmp_path))
+
+    with pytest.raises((nybble.NybbleError, TypeError), match="packed"):
+        with_lora(model, **options)
+
+
 @pytest.mark.parametrize("safe_merge", [False, True])
 def test_merging_is_refused_and_unloading_works(tmp_path, safe_merge):
     base = te.from_pretrained(Files("llama", "ct-nvfp4a16").write(tmp_path))

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.cpu_only
 SAMPLES = Path(__file__).parents[1] / "samples/checkpoints"
 DENSE = [dialect for dialect in DIALECTS if dialect != "gpt-oss"]
 CASES = [(family, dialect) for family in ("llama", "mixtral") for dialect in DENSE]
-STACKED = [("gpt_oss", dialect) for dialect in DIALECTS if "row" not in dialect]
+STACKED = [("gpt_oss", dialect) for dialect in DIALECTS if dialect.endswith(("fp4", "fp8", "mixed", "oss", "deepseek"))]
 STACKED += [("gpt_oss", "modelopt-fp8-row"), ("llama4", "modelopt-nvfp4"), ("llama4", "modelopt-fp8")]
 
 
@@ -222,3 +222,20 @@ def test_transformers_reads_what_is_saved(tmp_path, family, dialect):
 
     for name, x in files.model.state_dict().items():
         torch.testing.assert_close(theirs.state_dict()[name].float(), x, rtol=2**-7, atol=0)
+
+
+def test_a_pattern_for_the_router_does_not_catch_experts_by_the_models_names(tmp_path):
+    files = Files("mixtral", "ct-nvfp4a16")
+    files.config["quantization_config"]["ignore"] = ["lm_head", "re:.*gate"]
+
+    assert error(logits(te.from_pretrained(files.write(tmp_path))), logits(files.model)) < 1e-5
+
+
+def test_packed_layers_can_be_offloaded(tmp_path):
+    files = Files("mixtral", "ct-nvfp4a16")
+    placement = {"device_map": {"model": "disk", "lm_head": "cpu"}, "offload_folder": tmp_path / "offloaded"}
+
+    model = te.from_pretrained(files.write(tmp_path / "source"), offload_buffers=True, **placement)
+
+    assert all(x.is_meta for x in model.model.layers.buffers())
+    assert error(logits(model), logits(files.model)) < 1e-5

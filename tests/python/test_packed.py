@@ -135,6 +135,21 @@ def test_a_static_scale_saturates_and_keeps_nan(scheme, form):
     assert layer(x[:0]).shape == (0, 32)
 
 
+@pytest.mark.parametrize("tokens", [0, 3, 200])
+@pytest.mark.parametrize("kind", ["linear", "mixtral"])
+def test_bfloat16_gradients_are_as_close_as_their_type_allows(kind, tokens):
+    layer, plain = twins(kind, "nvfp4")
+    x, *routing = inputs(kind, tokens)
+    narrow = x.detach().bfloat16().requires_grad_()
+
+    layer.bfloat16()(narrow, *routing).sum().backward()
+
+    assert narrow.grad.shape == x.shape
+    if tokens:
+        plain(x, *routing).sum().backward()
+        assert (narrow.grad - x.grad).norm() < 2**-6 * x.grad.norm()
+
+
 def test_torch_autocast_chooses_the_output_type():
     layer, plain = twins("linear", "mxfp4")
     x = torch.randn(3, 64, requires_grad=True)

@@ -98,7 +98,7 @@ class Assembly:
             return self._first.read(part).expand_as(like).contiguous()
         stack = allocate(like.shape, like.dtype)
         for expert, piece in self.pieces.items():
-            stack[expert] = piece.read(part)
+            piece.read_into(part, stack[expert])
         return stack
 
     def as_stored(self, part: str, x: Tensor) -> dict[str, Tensor]:

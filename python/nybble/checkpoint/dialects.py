@@ -60,11 +60,7 @@ def _modelopt(config: Config, names: Names, classes: Names) -> Setting | None:
 def _is_kept(config: Config, names: Names) -> bool:
     """Whether a pattern is the module's name, a parent's or the end of its name."""
     patterns = config.get("modules_to_not_convert") or config.get("ignored_layers") or ()
-    return any(
-        re.match(rf"(?:{pattern})(\.|$)", name) or name.endswith(f".{pattern}")
-        for pattern in patterns
-        for name in names
-    )
+    return any(_fits(form.format(pattern), names) for pattern in patterns for form in ("{}", "{}.*", "*.{}"))
 
 
 def _block_fp8(config: Config, names: Names, classes: Names) -> Setting | None:
@@ -155,7 +151,9 @@ class Quantization:
         if self.dialect is None:
             raise CheckpointError(f"{tensor} is quantized, but config.json has no quantization_config")
         try:
-            setting = _READERS[self.dialect](self._config, names, classes)
+            # A pattern that was meant for the file's names can catch one of the model's by chance.
+            read = _READERS[self.dialect]
+            setting = read(self._config, names, classes) or read(self._config, names[:1], classes)
         except NybbleError as error:
             raise CheckpointError(f"{tensor}: {error}") from None
         except (LookupError, TypeError, AttributeError, re.error) as error:

@@ -28,7 +28,8 @@ from nybble.errors import ArgumentError
 from nybble.pytorch.packed import pack
 
 _METHOD = "nybble"
-_OPTIONS = {"dtype", "device_map", "max_memory", "attn_implementation", "generation_config", "use_kernels"}
+_OPTIONS = {"dtype", "attn_implementation", "generation_config", "use_kernels", "low_cpu_mem_usage"}
+_OPTIONS |= {"device_map", "max_memory", "offload_folder", "offload_buffers"}
 
 
 @dataclasses.dataclass

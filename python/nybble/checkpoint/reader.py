@@ -72,7 +72,10 @@ class Entry:
 
     def read(self) -> torch.Tensor:
         """A new tensor on the CPU. Threads may call this at once."""
-        tensor = allocate(self.shape, self.dtype)
+        return self.read_into(allocate(self.shape, self.dtype))
+
+    def read_into(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Fills a contiguous tensor of as many bytes."""
         with self.path.open("rb") as file:
             file.seek(self.offset)
             if file.readinto(bytes_of(tensor)) != self.nbytes:

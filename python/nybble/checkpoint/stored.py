@@ -141,6 +141,13 @@ class StoredWeight:
         x = x.reshape(()).expand(shape) if x.numel() == 1 else x.reshape(shape)
         return self._converted(part, x.mT if self.is_transposed and x.ndim > 1 else x)
 
+    def read_into(self, part: str, out: Tensor) -> None:
+        """Codes that need no change go straight there, since temporary copies would stay in the heap."""
+        if part == "codes" and not (self.is_transposed or self.to_fnuz):
+            self.entries[part].read_into(out)
+        else:
+            out.copy_(self.read(part))
+
     def as_stored(self, part: str, x: Tensor) -> Tensor:
         """Undoes `read`."""
         entry = self.entries[part]

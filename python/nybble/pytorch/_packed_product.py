@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
+import math
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from nybble.schemes import Scheme
 from nybble.tensor import QuantizedTensor
 
 Tensor = torch.Tensor
+
+_ROWS_THAT_REPAY_DECODING = 96
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +94,12 @@ def _empty_input_gradient(grad: Tensor, *others: Any) -> Tensor:
 def _packed_backward(
     grad: Tensor, codes: Tensor, scales: Tensor, global_scale: Tensor | None, m_splits: Tensor | None, key: str
 ) -> Tensor:
-    return matmul(grad, described(key).wrap(codes, scales, global_scale), group_sizes=m_splits)  # type: ignore[no-any-return]
+    weight = described(key).wrap(codes, scales, global_scale)
+    rows = math.prod(grad.shape[:-1])
+    if grad.is_cpu and grad.dtype == torch.bfloat16 and m_splits is None and rows >= _ROWS_THAT_REPAY_DECODING:
+        # Scales vary along this sum, so the exact product would run in float32, at half the speed.
+        return matmul(grad, weight.dequantize(grad.dtype))  # type: ignore[no-any-return]
+    return matmul(grad, weight, group_sizes=m_splits)  # type: ignore[no-any-return]
 
 
 def _bias_gradient(grad: Tensor, m_splits: Tensor | None) -> Tensor:

@@ -39,6 +39,15 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 HALVES = ("gate_proj", "up_proj")
 
 
+class _NoValuesError(NybbleError, AttributeError):
+    def __str__(self) -> str:
+        return (
+            "this weight is packed, so it cannot be changed or used as a tensor. Merging an adapter would round much "
+            "of it away: keep the adapter apart, or merge it into the 16-bit model and quantize that. "
+            "te.packed_weights(layer) gives the codes and scales"
+        )
+
+
 class _StandIn:
     """Is where the parameter was, for code that asks for its shape, type or device. It has no values."""
 
@@ -56,17 +65,12 @@ class _StandIn:
     def device(self) -> torch.device:
         return self._buffers[self._codes].device  # type: ignore[no-any-return]
 
-    @property
-    def data(self) -> NoReturn:
-        self.__torch_function__()
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _NoValuesError
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
-        raise NybbleError(
-            "this weight is packed, so it cannot be changed or used as a tensor. Merging an adapter would round it "
-            "away: keep the adapter apart, or merge it into the 16-bit model and quantize that. "
-            "te.packed_weights(layer) gives the codes and scales"
-        )
+        raise _NoValuesError
 
 
 class Packed(nn.Module):
@@ -105,13 +109,15 @@ class Packed(nn.Module):
 class PackedLinear(Packed):
     """An `nn.Linear` or a `Conv1D`."""
 
+    bias: Tensor | None
+
     def forward(self, input: Tensor) -> Tensor:
-        return self._product("weight", input, self._parameters.get("bias"))
+        return self._product("weight", input, self.bias)
 
 
 class _PackedStacks(Packed):
     def _project(self, name: str, x: Tensor, m_splits: Tensor, is_transposed: bool) -> Tensor:
-        bias = self._parameters.get(name + "_bias")
+        bias = getattr(self, name + "_bias", None)
         if name in self._packed:
             return self._product(name, x, bias, m_splits)
         biases = (None, None) if bias is None else split_gate(self, bias)

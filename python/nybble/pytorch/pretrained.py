@@ -35,8 +35,8 @@ def from_pretrained(
         model_class: Such as `AutoModelForSequenceClassification`. By default, the class that the config names.
         trust_remote_code: Runs the Python files that come with the model.
         options: `revision`, `token`, `cache_dir`, `local_files_only` and `force_download` go to the hub. `dtype`,
-            `device_map`, `max_memory`, `attn_implementation`, `generation_config` and `use_kernels` go to transformers.
-            Any other must be a field of the config, such as `num_labels`.
+            `attn_implementation`, `generation_config`, `use_kernels`, and `device_map` with its own options go to
+            transformers. Any other must be a field of the config, such as `num_labels`.
     """
     check_type("activations", activations, bool)
     check_type("trust_remote_code", trust_remote_code, bool)

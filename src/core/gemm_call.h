@@ -53,6 +53,11 @@ struct GemmCall {
   const QuantizeOptions* quantize_options = nullptr;
 
   [[nodiscard]] bool has_alpha() const { return alpha != 1 || alphas; }
+  /// Whether all that follows a job's sums is a bias and `c`.
+  [[nodiscard]] bool is_linear(const GemmJob& job) const {
+    return !has_alpha() && activation == Activation::kIdentity && !job.aux && amax == nullptr &&
+           job.bias_grad == nullptr;
+  }
   [[nodiscard]] bool narrows(const GemmOperand& x) const {
     return precision != Precision::kFloat32 && x.q == nullptr && x.plain.dtype == DType::kFloat32;
   }

@@ -1,7 +1,6 @@
 // A product: choose a route, stage both operands for it, run it, and finish what it could not fuse.
 #include "cuda/epilogue.h"
-#include "cuda/gemm_solution.h"
-#include "cuda/operand.h"
+#include "cuda/few_tokens.h"
 
 namespace nybble::cuda {
 namespace {
@@ -27,12 +26,22 @@ class GpuProduct {
         w_(call, jobs, false),
         platform_{queue.capability(), cublaslt_version()} {}
 
-  void run(const GpuSolution& solution, bool is_forced) const {
+  /// Leaves a product of a few tokens in `pending`.
+  void run(const std::optional<GpuSolution>& chosen, bool is_forced, FewTokensLaunch& pending) const {
+    const GpuSolution solution = chosen.value_or(GpuSolution{default_kernel()});
     if (a_.depth == 0) {
       const Tensor sums = new_sums(out_.rows, out_.cols);
       queue_.zero(sums);
       Epilogue{call_, jobs_}.apply(queue_, sums);
       return;
+    }
+    if (takes_few_tokens(solution.kernel, a_, w_)) {
+      pending.add(solution.kernel, jobs_.first, a_, w_);
+      return;
+    }
+    if (is_forced && takes_few_tokens(solution.kernel, a_.route, w_.route, a_.lines)) {
+      throw ValueError(
+          "matmul: the solution does not support this problem: each line of b must be whole, aligned runs of 16 bytes");
     }
     const auto run_with = [&](const std::optional<LtAlgorithm>& algorithm) {
       return for_each_attempt([&](Attempt& attempt) {
@@ -40,7 +49,7 @@ class GpuProduct {
         return kernel && run_cublaslt(attempt, *kernel);
       });
     };
-    if (solution.is_scaled && can_scale()) {
+    if (solution.kernel == GpuKernel::kScaled && can_scale()) {
       run_scaled();
     } else if (solution.algorithm && run_with(solution.algorithm)) {
       return;
@@ -68,7 +77,12 @@ class GpuProduct {
       found.push_back(GpuSolution{.algorithm = algorithms[i]}.solution());
     }
     if (can_scale()) {
-      found.push_back(GpuSolution{.is_scaled = true}.solution());
+      found.push_back(GpuSolution{GpuKernel::kScaled}.solution());
+    }
+    for (const GpuKernel kernel : {GpuKernel::kLanes, GpuKernel::kFragments}) {
+      if (a_.depth != 0 && takes_few_tokens(kernel, a_, w_)) {
+        found.insert(kernel == default_kernel() ? found.begin() : found.end(), GpuSolution{kernel}.solution());
+      }
     }
     return found;
   }
@@ -76,6 +90,15 @@ class GpuProduct {
  private:
   [[nodiscard]] Route route_for(NarrowCores cores) const { return choose_route(a_.route, w_.route, platform_, cores); }
   [[nodiscard]] bool can_scale() const { return route_for(NarrowCores::kNever) == Route::kScaledBFloat16; }
+
+  [[nodiscard]] GpuKernel default_kernel() const {
+    for (const GpuKernel kernel : {GpuKernel::kFragments, GpuKernel::kLanes}) {
+      if (takes_few_tokens(kernel, a_, w_) && !is_narrow(route_for(call_.narrow_cores))) {
+        return kernel;
+      }
+    }
+    return GpuKernel::kCublasLt;
+  }
 
   [[nodiscard]] Tensor new_sums(Index rows, Index cols) const {
     return queue_.context().empty({jobs_.count, rows, round_up(cols, 8)}, DType::kFloat32);
@@ -194,18 +217,20 @@ void gemm(const Context& ctx, const GemmCall& call, const Solution* solution, bo
     }
   }
   const Queue queue(ctx);
-  const GpuSolution chosen = solution != nullptr ? GpuSolution::of(*solution) : GpuSolution{};
+  const auto chosen = solution != nullptr ? std::optional(GpuSolution::of(*solution)) : std::nullopt;
+  FewTokensLaunch pending(queue, call);
   if (call.amax != nullptr) {
     queue.zero({call.amax, Shape{1}});
   }
   const bool is_batch = !call.jobs.empty() && JobStack(call.jobs).count > 1 && !is_empty(call.jobs[0]);
   for (const GemmJob& job : is_batch ? call.jobs.first(1) : call.jobs) {
     if (!is_empty(job)) {
-      GpuProduct(queue, call, JobStack(is_batch ? call.jobs : std::span(&job, 1))).run(chosen, is_forced);
+      GpuProduct(queue, call, JobStack(is_batch ? call.jobs : std::span(&job, 1))).run(chosen, is_forced, pending);
     } else if (job.bias_grad != nullptr) {
       queue.zero({job.bias_grad, Shape{job.w.lines}});
     }
   }
+  pending.flush();
 }
 
 bool gemm_can_quantize(const Context& /*ctx*/, const QuantizedTensor& /*out*/, const QuantizeOptions& /*options*/) {

@@ -3,14 +3,14 @@
 #include <charconv>
 #include <iomanip>
 
-#include "cuda/operand.h"
+#include "cuda/few_tokens.h"
 #include "nybble/cuda.h"
 #include "nybble/names.h"
 
 namespace nybble::cuda {
 namespace {
 
-constexpr std::string_view kNames[] = {"cublaslt", "scaled"};
+constexpr std::string_view kNames[] = {"cublaslt", "scaled", "fragments", "lanes"};
 constexpr std::string_view kParameters[] = {"version", "algorithm"};
 constexpr int kDigitsPerWord = 16;
 
@@ -24,8 +24,8 @@ RouteOperand route_operand(const tuning::OperandType& x, bool is_b, Precision pr
 }  // namespace
 
 GpuSolution GpuSolution::of(const Solution& solution) {
-  GpuSolution result{.is_scaled = find_name("solution", solution.name, kNames) == 1};
-  solution.check_parameters(std::span(kParameters).first(result.is_scaled ? 0 : 2));
+  GpuSolution result{static_cast<GpuKernel>(find_name("solution", solution.name, kNames))};
+  solution.check_parameters(std::span(kParameters).first(result.kernel == GpuKernel::kCublasLt ? 2 : 0));
   if (solution.parameters.empty()) {
     return result;
   }
@@ -47,7 +47,7 @@ GpuSolution GpuSolution::of(const Solution& solution) {
 }
 
 Solution GpuSolution::solution() const {
-  Solution solution{std::string(kNames[is_scaled ? 1 : 0])};
+  Solution solution{std::string(kNames[static_cast<int>(kernel)])};
   if (algorithm) {
     std::ostringstream digits;
     for (const std::uint64_t word : *algorithm) {
@@ -60,10 +60,19 @@ Solution GpuSolution::solution() const {
 
 void check_gemm_solution(const Context& ctx, const tuning::GemmProblem& problem, const Solution& solution,
                          bool /*is_forced*/) {
-  const bool is_scaled = GpuSolution::of(solution).is_scaled;
-  const Route route = choose_route(
-      route_operand(problem.a, false, problem.precision), route_operand(problem.b, true, problem.precision),
-      {capability_of(ctx.device.index), cublaslt_version()}, is_scaled ? NarrowCores::kNever : problem.narrow_cores);
+  const GpuKernel kernel = GpuSolution::of(solution).kernel;
+  const RouteOperand a = route_operand(problem.a, false, problem.precision);
+  const RouteOperand w = route_operand(problem.b, true, problem.precision);
+  if (kernel == GpuKernel::kFragments || kernel == GpuKernel::kLanes) {
+    if (!takes_few_tokens(kernel, a, w, problem.groups != 0 ? 0 : problem.m)) {
+      throw ValueError("solution '", solution.name, "' does not support this problem: it is for a few rows of a, ",
+                       "and a quantized b whose blocks and memory run along the sum");
+    }
+    return;
+  }
+  const bool is_scaled = kernel == GpuKernel::kScaled;
+  const Route route = choose_route(a, w, {capability_of(ctx.device.index), cublaslt_version()},
+                                   is_scaled ? NarrowCores::kNever : problem.narrow_cores);
   if (is_scaled != (route == Route::kScaledBFloat16)) {
     throw ValueError("solution '", solution.name, "' does not support this problem, whose route is ", name_of(route));
   }

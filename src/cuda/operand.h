@@ -36,6 +36,9 @@ class StagedOperand {
   /// Converts whatever the route cannot read in place.
   void stage(const Queue& queue);
 
+  /// What `stage` has allocated.
+  [[nodiscard]] const std::vector<Tensor>& memory() const { return scratch_; }
+
   LtProblem::Side side;
   Index depth = 0;  ///< with the padding that the route needs
   const void* values = nullptr;

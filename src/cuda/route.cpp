@@ -59,11 +59,6 @@ std::optional<Route> narrow_route(const RouteOperand& left, const RouteOperand& 
   return std::nullopt;
 }
 
-bool fits_bfloat16(const RouteOperand& x) {
-  const bool has_such_parts = x.precision != Precision::kFloat32 && !numerics::has_tf32_parts(x.precision);
-  return x.scheme != nullptr ? x.blocks_follow_sum : x.dtype == DType::kBFloat16 || has_such_parts;
-}
-
 Route wide_route(const RouteOperand& a, const RouteOperand& w) {
   if (a.scheme != nullptr || w.scheme != nullptr) {
     return Route::kFloat32;
@@ -79,13 +74,18 @@ Route wide_route(const RouteOperand& a, const RouteOperand& w) {
 
 }  // namespace
 
+bool RouteOperand::fits_bfloat16() const {
+  const bool has_such_parts = precision != Precision::kFloat32 && !numerics::has_tf32_parts(precision);
+  return scheme != nullptr ? blocks_follow_sum : dtype == DType::kBFloat16 || has_such_parts;
+}
+
 bool RouteOperand::needs_scaled_sums() const {
   return scheme != nullptr && scheme->block.along != Block::kWhole && !scheme->scale_format &&
          !has_power_of_two_scales(*this);
 }
 
 Route choose_route(const RouteOperand& a, const RouteOperand& w, Platform platform, NarrowCores narrow_cores) {
-  if (!fits_bfloat16(a) || !fits_bfloat16(w)) {
+  if (!a.fits_bfloat16() || !w.fits_bfloat16()) {
     return wide_route(a, w);
   }
   const bool contiguous = a.sum_is_contiguous && w.sum_is_contiguous;

@@ -28,6 +28,7 @@ struct RouteOperand {
   bool scales_are_ours = true;
   Precision precision = Precision::kFloat32;  ///< how a float32 operand is cut into parts
 
+  [[nodiscard]] bool fits_bfloat16() const;
   /// Whether it has block scales that a bfloat16 value cannot take in exactly.
   [[nodiscard]] bool needs_scaled_sums() const;
 };
@@ -38,6 +39,9 @@ struct Platform {
 };
 
 Route choose_route(const RouteOperand& a, const RouteOperand& w, Platform platform, NarrowCores narrow_cores);
+
+/// Whether it takes the codes of both operands.
+constexpr bool is_narrow(Route route) { return route < Route::kBFloat16; }
 
 std::string_view name_of(Route route);
 

@@ -163,5 +163,26 @@ TEST_P(DirtyMemory, GroupsThatUsePartOfABuffer) {
   }
 }
 
+TEST_P(DirtyMemory, MatmulUnderEverySolution) {
+  const Scheme mxfp8 = scheme("mxfp8");
+  const std::vector<Index> sizes = {0, 3, 40, 0, 17, 1, 9, 64, 5, 20, 11, 30};
+  const Tensor a = random_tensor({200, 300}, DType::kBFloat16);
+  const Tensor w = random_tensor({std::ssize(sizes), 150, 300}, DType::kBFloat16);
+  const QuantizedTensor packed = quantize({}, w, scheme("nvfp4"));
+  expect_always_the_same([&](const Context& ctx) {
+    const Tensor bias_grad = ctx.empty({150}, DType::kFloat32);
+    Results results;
+    for (const char* solution : {"", "blocked,strip=16,block=16,runs=3", "stream_a,strip=32", "stream_b,block=32"}) {
+      MatmulOptions options{.activation = Activation::kGelu, .bias_grad = bias_grad, .solution = solution};
+      results.push_back(bytes_of(matmul_quantized(ctx, a, w[1].transposed(), mxfp8, options)));
+      options.group_sizes = sizes;
+      results.push_back(bytes_of(matmul_quantized(ctx, a, Operand(packed).transposed(), mxfp8, options)));
+      results.push_back(bytes_of(bias_grad));
+      results.push_back(bytes_of(matmul(ctx, a, w.transposed(), options)));
+    }
+    return results;
+  });
+}
+
 }  // namespace
 }  // namespace nybble::test

@@ -51,7 +51,9 @@ std::vector<TensorView> views_of(const TensorView& x) {
 }
 
 // The narrow tall ones have several tiles, of which all but the last few may read on into the rows below.
-std::vector<Shape> shapes() { return {{1, 1}, {3, 40}, {16, 64}, {33, 129}, {130, 7}, {195, 3}, {257, 1}, {2, 12301}}; }
+std::vector<Shape> shapes() {
+  return {{1, 1}, {3, 40}, {16, 64}, {33, 129}, {130, 7}, {195, 3}, {257, 1}, {2, 12301}, {20, 96}};
+}
 
 class PageBoundary : public TargetTest {
  protected:
@@ -94,6 +96,33 @@ TEST_P(PageBoundary, PlainOperationsStayInsideTheirInputs) {
       EXPECT_TRUE(identical(linear(ctx, fenced(x), fenced(x), {fenced(bias)}), linear(ctx, x, x, {bias})));
       EXPECT_TRUE(identical(linear(ctx, fenced(x).transposed(), fenced(y).transposed()),
                             linear(ctx, x.transposed(), y.transposed())));
+    }
+  }
+}
+
+TEST_P(PageBoundary, AnEpilogueStaysInsideItsTensors) {
+  for (const Shape& shape : shapes()) {
+    const Tensor a = random_tensor({shape[0], 37});
+    const Tensor b = random_tensor({37, shape[1]});
+    const Tensor c = random_tensor(shape, DType::kBFloat16);
+    const Tensor row = random_tensor({shape[1]});
+    const auto run = [&](const auto& place, Precision precision) {
+      const std::array kept = {place(a), place(b), place(c), place(c), place(row), place(row), place(row)};
+      matmul(ctx, kept[0], kept[1],
+             {.alphas = kept[4],
+              .c = kept[2],
+              .beta = 1,
+              .bias = kept[5],
+              .precision = precision,
+              .out = kept[2],
+              .aux = kept[3],
+              .bias_grad = kept[6]});
+      return std::array{bytes_of(kept[2]), bytes_of(kept[3]), bytes_of(kept[6])};
+    };
+    for (const Precision precision : {Precision::kFloat32, Precision::kBFloat16x3}) {
+      EXPECT_EQ(run([](const Tensor& x) { return fenced(x); }, precision),
+                run([](const Tensor& x) { return fenced(x, Edge::kStart); }, precision))
+          << shape;
     }
   }
 }

@@ -353,9 +353,7 @@ Epilogue CpuProduct::epilogue_at(const Task& task, Index row) const {
       .amax = call_.amax != nullptr ? &task.amax : nullptr,
       .column_sums = task.column_sums != nullptr ? task.column_sums + top / traits_.tile_rows * stride + left : nullptr,
       .column_sums_stride = stride};
-  epilogue.is_plain = epilogue.out.col_stride == 1 && epilogue.alphas == nullptr && !job_->c && !job_->aux &&
-                      call_.activation == Activation::kIdentity && epilogue.amax == nullptr &&
-                      epilogue.column_sums == nullptr;
+  epilogue.is_plain = epilogue.out.col_stride == 1 && !job_->c && call_.is_linear(*job_);
   return epilogue;
 }
 

@@ -144,6 +144,18 @@ NYBBLE_DEVICE u32 round_pair(float low, float high) {
 #endif
 }
 
+/// The products of two pairs of bfloat16, subnormals included.
+NYBBLE_DEVICE u32 multiply_pairs(u32 left, u32 right) {
+#if NYBBLE_SM
+  u32 products;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(products) : "r"(left), "r"(right), "r"(0x80008000U));
+  return products;
+#else
+  return round_pair<kBFloat16>(numerics::from_bfloat16(left) * numerics::from_bfloat16(right),
+                               numerics::from_bfloat16(left >> 16) * numerics::from_bfloat16(right >> 16));
+#endif
+}
+
 /// `numerics::saturate` of two values that are not NaN, one code a byte, the first low.
 template <Format kFormat>
 NYBBLE_DEVICE u32 saturate_pair(float low, float high) {

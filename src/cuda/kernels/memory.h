@@ -120,6 +120,17 @@ NYBBLE_DEVICE u32 load_code(const u8* row, i64 col) {
   return kPacked ? (row[col >> 1] >> ((col & 1) * 4)) & 0xFU : row[col];
 }
 
+NYBBLE_DEVICE CodeRun spread_nibbles(u64 nibbles) {
+  CodeRun codes;
+  NYBBLE_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const u32 four = static_cast<u32>(nibbles >> (16 * i)) & 0xFFFFU;
+    const u32 apart = (four | four << 8) & 0x00FF00FFU;
+    codes.words[i] = (apart | apart << 4) & 0x0F0F0F0FU;
+  }
+  return codes;
+}
+
 /// The codes of a row of `cols` from `col` on, with zeros past its end.
 template <bool kPacked>
 NYBBLE_DEVICE CodeRun load_codes(const u8* row, i64 col, i64 cols) {
@@ -129,14 +140,7 @@ NYBBLE_DEVICE CodeRun load_codes(const u8* row, i64 col, i64 cols) {
     if constexpr (!kPacked) {
       return *reinterpret_cast<const Chunk*>(first);
     }
-    const u64 nibbles = *reinterpret_cast<const u64*>(first);
-    NYBBLE_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const u32 four = static_cast<u32>(nibbles >> (16 * i)) & 0xFFFFU;
-      const u32 apart = (four | four << 8) & 0x00FF00FFU;
-      codes.words[i] = (apart | apart << 4) & 0x0F0F0F0FU;
-    }
-    return codes;
+    return spread_nibbles(*reinterpret_cast<const u64*>(first));
   }
   NYBBLE_UNROLL
   for (int i = 0; i < kRun; ++i) {

@@ -85,7 +85,7 @@ Json json_of(const T& value) {
         }
       }
     }
-    static const Json defaults = object_of(T{});
+    const Json defaults = object_of(T{});
     Json object = object_of(value);
     for (const auto& [name, field] : defaults.items()) {
       if (object[name] == field && name != "m" && name != "n" && name != "k") {
@@ -133,7 +133,7 @@ void read(const std::string& name, const Json& json, T& value) {
       }
     }
     expect(json.is_object(), name, json, "an object");
-    static const Json known = object_of(T{});
+    const Json known = object_of(T{});
     for (const auto& field : json.items()) {
       if (!known.contains(field.key())) {
         throw ValueError("", name, " has the unknown field '", field.key(), "'");

@@ -61,6 +61,7 @@ class Log {
       if (path != nullptr && *path != '\0') {
         warn_on_failure([&] { made->start(path); });
       }
+      scheme_names();  // the handler reads this table, which must therefore be made first and destroyed later
       static_cast<void>(std::atexit([] { warn_on_failure([] { instance().stop(); }); }));
       pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); },
                      [] {

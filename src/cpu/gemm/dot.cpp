@@ -215,7 +215,7 @@ HWY_NOINLINE void multiply_lines(const Lines& lines, Index first, Index count, c
   constexpr Index kRows = kTokens > 1 && kLanes == 16 ? 2 : 1;
   const typename S::Lookup lookup(lines.format());
   const Index bytes = lines.bytes();
-  const Index distance = S::kIsDecoded ? 0 : (kRows - 1) * bytes + 3072;
+  const Index distance = S::kIsDecoded ? 0 : (kRows - 1) * bytes + kDotLookahead;
   const int shift = lines.block_shift();
   const U32s blocks =
       hn::ShiftRightSame(hn::Mul(hn::Iota(kU32, 0), hn::Set(kU32, S::kElements / kLanes)), std::min(shift, 31));

@@ -111,6 +111,7 @@ struct StagedJob {
 /// The room for one token of a DotJob, or one decoded line.
 constexpr Index token_bytes(Index depth) { return 4 * round_up(depth, 128) + 192; }
 
+inline constexpr Index kDotLookahead = 10240;  ///< bytes, which cover the latency of memory at full speed
 inline constexpr Index kDotScales = 2048;
 /// For two decoded lines, or `kDotScales` scales.
 constexpr Index dot_scratch_bytes(Index depth) { return 2 * token_bytes(depth) + 4 * kDotScales; }

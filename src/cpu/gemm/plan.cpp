@@ -107,7 +107,10 @@ bool blocks_follow_sum(const GemmInput& x) {
 Family narrowest(const tuning::OperandType& x, Precision precision) {
   if (x.scheme) {
     const Family narrow = x.scheme->format == Format::kE2M1 ? Family::kInt8 : Family::kBFloat16;
-    return x.blocks_follow_sum ? narrow : Family::kFloat32;
+    // FP8 scales go into the values exactly, whichever way their blocks run.
+    const bool fits_anyway =
+        x.scheme->scale_format && x.scheme->global_scope != GlobalScope::kRow && x.scheme->block.along != Block::kWhole;
+    return x.blocks_follow_sum ? narrow : (fits_anyway ? Family::kBFloat16 : Family::kFloat32);
   }
   const bool is_cut = x.dtype == DType::kFloat32 && precision != Precision::kFloat32;
   const bool fits = x.dtype == DType::kBFloat16 || (is_cut && !numerics::has_tf32_parts(precision));
@@ -118,6 +121,7 @@ tuning::OperandType type_of(const GemmInput& x, bool is_b) {
   tuning::OperandType type{.dtype = x.plain.dtype, .transposed = x.runs_across_lines() != is_b};
   if (x.q) {
     type.scheme = x.q->scheme;
+    type.scheme->global_scope = x.q->one_global ? type.scheme->global_scope : GlobalScope::kRow;
     type.blocks_follow_sum = blocks_follow_sum(x);
   }
   return type;
@@ -174,6 +178,11 @@ GemmInput::GemmInput(const GemmOperand& x, const GemmCall& call)
   if (x.q != nullptr && depth != 0) {  // an empty sum has no scale to read
     q = matrix_of(*x.q, x.part, x.parts);
     depth = transposed ? q->rows : q->cols;
+    const Index last = q->first_line + (q->axis == Axis::kRow ? q->rows : q->cols) - 1;
+    if (!q->one_global && q->first_line / q->lines_per_global == last / q->lines_per_global) {  // as an expert's
+      q->globals += last / q->lines_per_global;
+      q->one_global = true;
+    }
   } else if (call.narrows(x)) {
     precision = call.precision;
     parts = numerics::part_count(precision);

@@ -325,6 +325,12 @@ void CpuProduct::multiply_dots(const Task& task) const {
   const Region region = task.region;
   const Epilogue epilogue = epilogue_at(task, 0);
   MultiplyDots* multiply = multiply_dots_kernel();
+  // The kernel fetches only what lies that far ahead.
+  const Index first_lines =
+      std::min(region.cols, ceil_div(kDotLookahead, w_.q->row_bytes));  // NOLINT(*-optional-access)
+  for (Ahead first = ahead_of(w_, {region.col, 0, first_lines, w_.depth}); !first.is_done();) {
+    first.step();
+  }
   FinishSquares* finish = finish_squares_kernel();
   for (Index line = 0; line < region.cols; line += traits_.lanes) {
     const Index count = std::min(traits_.lanes, region.cols - line);

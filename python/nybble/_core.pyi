@@ -3,13 +3,14 @@ from os import PathLike
 from typing import Any
 
 from nybble._core_attention import *  # noqa: F403
-from nybble._core_kernels import *  # noqa: F403
-from nybble._core_trace import *  # noqa: F403
 from nybble._core_comm import *  # noqa: F403
 from nybble._core_export import *  # noqa: F403
 from nybble._core_fused import *  # noqa: F403
+from nybble._core_kernels import *  # noqa: F403
 from nybble._core_linear import *  # noqa: F403
 from nybble._core_moe import *  # noqa: F403
+from nybble._core_parallel import *  # noqa: F403
+from nybble._core_trace import *  # noqa: F403
 
 __version__: str
 

@@ -46,6 +46,8 @@ class TileQuantizer {
   void measure(const SourceTile& tile, std::byte* workspace) const;
   void cast(const SourceTile& tile, std::byte* workspace) const;
   void finish_measuring() const;
+  /// What measuring raises for one output, or null. Until `finish_measuring`, the caller may raise it further.
+  [[nodiscard]] float* amaxes(std::size_t output) const { return amaxes_[output].out; }
 
   /// The same passes over all of `x`, in parallel.
   void measure_all(const Matrix& x) const;

@@ -137,7 +137,7 @@ def test_it_compiles_to_one_graph_and_runs_on_meta():
         ({"target": torch.zeros(1, 2)}, ArgumentTypeError, "target is torch.float32"),
         ({"inp": torch.zeros(1, 2, 0)}, ShapeError, "inp has shape"),
         ({"label_smoothing": 1.5}, ArgumentError, "label_smoothing is 1.5"),
-        ({"dist_process_group": torch.distributed.ProcessGroup(0, 2)}, ArgumentError, "dist_process_group is 2"),
+        ({"dist_process_group": torch.distributed.ProcessGroup(0, 2)}, ArgumentError, "dist_process_group has no name"),
     ],
 )
 def test_bad_arguments_are_refused_by_name(change, error, message):

@@ -109,7 +109,7 @@ WRONG_VALUES = {
     "input has shape \\[4, 32\\]": lambda: te.Linear(16, 8)(X),
     "weight is on device meta": lambda: quantized(te.Linear(32, 8, device="meta"), X),
     "fp8_output": lambda: quantized(te.Linear(32, 8), X, fp8_output=True),
-    "tp_size is 2": lambda: te.Linear(8, 8, tp_size=2),
+    "out_features is 8, expected a multiple": lambda: te.Linear(8, 8, tp_size=3, parallel_mode="column"),
     "parameters_split": lambda: te.Linear(8, 8, parameters_split=("a", "b", "c")),
     "create_graph": second_derivative,
     "unknown narrow_cores 'all'": lambda: recipe.MXFP4BlockScaling(narrow_cores="all"),

@@ -202,30 +202,6 @@ def test_transformer_engines_pickled_state_is_not_read():
         layer.load_state_dict(layer.state_dict() | {"_extra_state": torch.ones(9, dtype=torch.uint8)})
 
 
-def _train_on_rank(rank, store):
-    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    for reduce_amax, amax in ((True, 2), (False, rank + 1)):
-        layer, x = te.Linear(8, 8, device="cpu"), torch.full((1, 8), rank + 1.0)
-        run(layer, x, x, recipe.DelayedScaling(reduce_amax=reduce_amax))
-        assert layer.state_dict()["delayed_scaling.scale"][::2].tolist() == [448 / amax, 57344 / amax]
-
-    layers = {amax: te.Linear(8, 8, device="cpu") for amax in (1.0, 64.0)}
-    with te.autocast(recipe=recipe.DelayedScaling()):
-        for amax in sorted(layers, reverse=rank == 1):
-            layers[amax](torch.full((1, 8), amax))
-    assert [layer.state_dict()["delayed_scaling.scale"][0] for layer in layers.values()] == [448, 7]
-
-    with pytest.raises(ValueError, match="from 1 to 2 delayed layers"), te.autocast(recipe=recipe.DelayedScaling()):
-        torch.nn.Sequential(*list(layers.values())[rank:])(x)
-    torch.distributed.destroy_process_group()
-
-
-@pytest.mark.cpu_only
-def test_ranks_share_amaxes_if_asked(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(_train_on_rank, (tmp_path / "store",), nprocs=2)
-
-
 @every_recipe
 def test_a_model_learns(make_recipe):
     model, target = two_layers(), torch.randn(64, 64) / 8

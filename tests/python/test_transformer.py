@@ -298,7 +298,7 @@ def test_no_tokens_give_zero_gradients(shape):
     ("error", "message", "options", "given"),
     [
         (ArgumentError, "num_gqa_groups is 3", {"num_gqa_groups": 3}, {}),
-        (ArgumentError, "tp_size is 2", {"tp_size": 2}, {}),
+        (ArgumentError, "multiple of tp_size", {"tp_size": 7, "set_parallel_mode": True}, {}),
         (ArgumentError, "hidden_dropout is 1.5", {"hidden_dropout": 1.5}, {}),
         (ArgumentError, "layer_number is 0", {"layer_number": 0}, {}),
         (ArgumentError, "qk_norm_type is 'rms'", {"qk_norm_type": "rms"}, {}),

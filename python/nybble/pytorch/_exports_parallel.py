@@ -1,3 +1,6 @@
 """Public names, on their way into `__init__.py`."""
 
-__all__: list[str] = []
+from nybble.pytorch.parallel.experts import ExpertExchange
+from nybble.pytorch.parallel.fsdp import gather_weights_quantized
+
+__all__ = ["ExpertExchange", "gather_weights_quantized"]

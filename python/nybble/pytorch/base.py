@@ -9,12 +9,15 @@ from typing import Any
 import torch
 from torch.utils._device import DeviceContext
 
-from nybble._arguments import check_type, refuse_unless
+from nybble._arguments import check_type
 from nybble.errors import ArgumentError, ArgumentTypeError
 from nybble.pytorch import fp8_meta
 from nybble.pytorch.function import Norm, linear
 from nybble.pytorch.module import ExtraStateModule, QuantizingModule
 from nybble.pytorch.normalize import KINDS, normalize
+from nybble.pytorch.parallel.collectives import group_called
+from nybble.pytorch.parallel.differentiable import communicate
+from nybble.pytorch.parallel.split import Ranks, Split, mark_parallel
 from nybble.pytorch.quantized_weight import initialise, matrix_parameter
 from nybble.pytorch.state import LayerState
 
@@ -51,16 +54,6 @@ def check_size(owner: str, name: str, size: int) -> int:
     return int(size)
 
 
-def check_one_rank(owner: str, tp_group: Any, tp_size: int = 1, parallel_mode: str | None = None) -> None:
-    """Refuses tensor parallelism. On one rank, `parallel_mode` and `sequence_parallel` split nothing."""
-    if parallel_mode not in (None, "column", "row"):
-        raise ArgumentError(f"{owner}: parallel_mode is {parallel_mode!r}, expected None, 'column' or 'row'")
-    if tp_group is not None:
-        check_type("tp_group", tp_group, torch.distributed.ProcessGroup)
-    refuse_unless(owner, "tp_size", tp_size, 1)
-    refuse_unless(owner, "the size of tp_group", 1 if tp_group is None else tp_group.size(), 1)
-
-
 def _normal(weight: Tensor) -> None:
     weight.normal_(0, 0.023)
 
@@ -76,7 +69,10 @@ class TransformerEngineBaseModule(QuantizingModule, ExtraStateModule):
         super().__init__()
         self.name = name
         self.tp_size = 1
-        self.tp_group: Any = None
+        self.sequence_parallel = False
+        self._ranks = Ranks()
+        self._modes: dict[str, str] = {}  # of the products that ranks share, by prefix
+        self._partitions: dict[str, int] = {}  # by parameter: the dimension that ranks share out
         self.sequence_parallel = self.save_original_input = False  # Megatron-LM reads the one and sets the other
         self.get_rng_state_tracker: Callable[[], Any] | None = None
         self.rng_tracker_name: str | None = None
@@ -119,9 +115,36 @@ class TransformerEngineBaseModule(QuantizingModule, ExtraStateModule):
         return [] if state.parameters is None else [getattr(self, name) for name in state.parameters[1]]
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
-        """Takes None or a group of one rank."""
-        check_one_rank(type(self).__name__, tp_group)
-        self.tp_group = tp_group
+        """Gives a layer that was built with `tp_size` alone its group, which must have that many ranks."""
+        owner = type(self).__name__
+        ranks = Ranks.of(owner, tp_group, self.tp_size)
+        if ranks.size != self.tp_size and self._is_shared_out():
+            raise ArgumentError(f"{owner}: tp_group has {ranks.size} ranks, expected tp_size, {self.tp_size}")
+        self._ranks = ranks
+
+    def _is_shared_out(self) -> bool:
+        return bool(self._partitions)
+
+    @property
+    def tp_group(self) -> Any:
+        """The tensor-parallel group, or None."""
+        return group_called(self._ranks.name) if self._ranks.name else None
+
+    @tp_group.setter
+    def tp_group(self, tp_group: Any) -> None:
+        self.set_tensor_parallel_group(tp_group)
+
+    def _join(self, tp_group: Any, tp_size: int, sequence_parallel: bool) -> Ranks:
+        self._ranks = Ranks.of(type(self).__name__, tp_group, tp_size)
+        self.tp_size = self._ranks.size
+        self.sequence_parallel = bool(sequence_parallel) and self.tp_size > 1
+        return self._ranks
+
+    def _mark_parameters(self) -> None:
+        for name, parameter in self.named_parameters(recurse=False):
+            mark_parallel(parameter, self._partitions.get(name))
+            if name not in self._partitions:
+                parameter.sequence_parallel = self.sequence_parallel  # type: ignore[attr-defined]
 
     def reset_parameters(self, defer_init: bool = False) -> None:
         """Initialises the parameters, first creating those on the meta device, and restarts delayed scaling.
@@ -141,6 +164,8 @@ class TransformerEngineBaseModule(QuantizingModule, ExtraStateModule):
             else:
                 with self._forked_random_state():
                     initialise(getattr(self, name), initial)
+        if self._partitions:
+            self._mark_parameters()
         for prefix, state in self._nybble_states.items():
             self._nybble_states[prefix] = LayerState(None, state.experts, state.parameters)
             for weight in self._weights_of(state) if self.delay_wgrad_compute else ():
@@ -155,6 +180,8 @@ class TransformerEngineBaseModule(QuantizingModule, ExtraStateModule):
 
 class LinearBase(TransformerEngineBaseModule):
     """What the constructors of the layers with matrices share. Each ends with `_finish`."""
+
+    return_layernorm_output = return_layernorm_output_gathered = False
 
     def __init__(
         self,
@@ -209,11 +236,43 @@ class LinearBase(TransformerEngineBaseModule):
         else:
             self.layer_norm_bias = None
 
+    def _share_out(self, prefix: str, mode: str | None, weights: Sequence[str], biases: Sequence[str]) -> None:
+        """Records how ranks share one product, whose parameters have their sizes on one rank."""
+        if mode is not None:
+            self._partitions |= dict.fromkeys([*weights, *biases] if mode == "column" else weights, int(mode == "row"))
+            if self.tp_size > 1:
+                self._modes[prefix] = mode
+
+    def _own_features(self, mode: str | None, in_features: int, out_features: int) -> tuple[int, int]:
+        """This rank's, from the layer's."""
+        owner, ranks = type(self).__name__, self._ranks
+        sizes = check_size(owner, "in_features", in_features), check_size(owner, "out_features", out_features)
+        return (
+            ranks.share_of(owner, "in_features", sizes[0]) if mode == "row" else sizes[0],
+            ranks.share_of(owner, "out_features", sizes[1]) if mode == "column" else sizes[1],
+        )
+
+    def _split(self, prefix: str) -> Split | None:
+        if prefix not in self._modes:
+            return None
+        self._ranks.check_known()
+        outside = "sequence" if self.sequence_parallel else "replicated"
+        return Split(self._modes[prefix], outside, self.tp_size, self._ranks.name)
+
+    def _returned_norm(self, normalized: Tensor) -> Tensor | None:
+        if not self.return_layernorm_output:
+            return None
+        if self.return_layernorm_output_gathered and self.sequence_parallel and self._modes:
+            return communicate(normalized, "all_gather", self._ranks.name, self.tp_size)
+        return normalized
+
     def _finish(self, products: Mapping[str, Sequence[str]], experts: int = 1) -> None:
         """`products` has the names of each one's weights, by the prefix of its keys in a `state_dict`."""
         for prefix, names in products.items():
             self._nybble_states[prefix] = LayerState(None, experts, (self._parameters, names))
         del self._placement
+        if self._partitions:
+            self._mark_parameters()
         self.reset_parameters(defer_init=next(self.parameters()).is_meta)
 
     def _linear(
@@ -221,6 +280,8 @@ class LinearBase(TransformerEngineBaseModule):
     ) -> Any:
         """`linear` for one of the layer's products, with the layer's options."""
         state, accumulate, defer = self._nybble_states[prefix], self.fuse_wgrad_accumulation, self.delay_wgrad_compute
+        if self._modes:
+            more["split"] = self._split(prefix)
         return linear(state, self.training, x, weight, bias, is_first_microbatch, accumulate, defer, **more)
 
     def _norm_of(self, x: Tensor, is_returned: bool) -> tuple[Tensor, Norm | None]:

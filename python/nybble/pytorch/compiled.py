@@ -20,6 +20,8 @@ from nybble.pytorch.operands import (
     matrix_shape,
     stand_in_for,
 )
+from nybble.pytorch.parallel.passes import saved_input_nbytes
+from nybble.pytorch.parallel.split import Split
 from nybble.pytorch.state import Call, LayerState
 
 Tensor = torch.Tensor
@@ -124,18 +126,24 @@ def _(x: Tensor, *arguments: Any) -> list[Tensor]:
     weights, codes, m_splits, _, key, form_text = arguments[5:11]
     plan, form = _parsed(key, form_text)
     rows, columns = matrix_shape(weights, m_splits)
-    y = x.new_empty((*x.shape[:-1], rows), dtype=dtype_called(form.out_dtype))
+    y = x.new_empty((*_leading_shape(form, x, "input"), rows), dtype=dtype_called(form.out_dtype))
     activated = None if form.output_activation is None else stand_in_for(y, form.output_activation)
     tokens = as_matrix(x).shape[0]
     statistics = None if form.norm is None else x.new_empty(tokens, 2, dtype=torch.float32)
     saved_input, saved_weights = None, []
     if plan is not None and plan.quantizes_backward:
-        if form.needs_weight_grad:
+        if form.needs_weight_grad and form.split:
+            saved_input = x.new_empty(saved_input_nbytes(Split(*form.split), plan, x), dtype=torch.uint8)
+        elif form.needs_weight_grad:
             saved_input = _input_room(plan, x, columns, m_splits)
         if form.needs_input_grad and not codes:
             nbytes = columnwise_nbytes(plan.schemes["weight"][1], rows, columns, x.is_cuda)
             saved_weights = [x.new_empty(nbytes, dtype=torch.uint8) for _ in range(_experts(m_splits))]
     return _or_empty(x, y, activated, statistics, saved_input, *saved_weights)
+
+
+def _leading_shape(form: Form, operand: Tensor, role: str) -> Sequence[int]:
+    return operand.shape[:-1] if form.split is None else Split(*form.split).leading_shape(operand.shape, role)
 
 
 def _experts(m_splits: Tensor | None) -> int:
@@ -186,7 +194,7 @@ def _(grad: Tensor, extras: Any, inputs: Any, weights: Any, m_splits: Any, handl
     def empty(dtype: str | None, *shape: int) -> Tensor | None:
         return None if dtype is None else grad.new_empty(shape, dtype=dtype_called(dtype))
 
-    dx = empty(input_dtype, *grad.shape[:-1], columns) if weights else None
+    dx = empty(input_dtype, *_leading_shape(form, grad, "gradient"), columns) if weights else None
     if dx is not None and form.norm is not None:
         dx = dx.to(extras[0].dtype)
     db = empty(bias_dtype, rows) if m_splits is None else empty(bias_dtype, len(m_splits), rows)

@@ -29,7 +29,8 @@ class autocast(contextlib.ContextDecorator):  # noqa: N801
         calibrating: Under delayed scaling, layers record the amaxes of their inputs and weights even without gradients,
             and with `enabled=False` they do so while computing unquantized. Other recipes have nothing to record.
         recipe: By default `Float8CurrentScaling()` on every device, but `DelayedScaling()` to calibrate when disabled.
-        amax_reduction_group: The ranks that share amaxes under delayed scaling. By default, all.
+        amax_reduction_group: The ranks that share amaxes under delayed scaling. By default, all. All must enter
+            this context, and may run different layers in it.
     """
 
     def __init__(
@@ -73,10 +74,10 @@ class autocast(contextlib.ContextDecorator):  # noqa: N801
         assert scope is not None
         current_scope.set(scope.parent)
         scope.exited = autograd.next_node_number()
-        if scope.recorded:
+        if scope.recorded or scope.reductions:
             recorded, scope.recorded = scope.recorded, {}
             if exception[0] is None:  # other ranks may not have failed, so this is no time for a collective
-                update_scales(recorded, after_backward=False)
+                update_scales(recorded, after_backward=False, scope=scope)
 
 
 def fp8_autocast(

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from nybble import _core
-from nybble._arguments import check_integer, check_type, refuse_unless
-from nybble.errors import ShapeError
+from nybble._arguments import check_integer, check_type
+from nybble.errors import ArgumentError, ShapeError
 from nybble.pytorch._operators import (
     check_integers,
     check_shape,
@@ -16,6 +16,8 @@ from nybble.pytorch._operators import (
     operator,
     refuse_second_derivative,
 )
+from nybble.pytorch.parallel.collectives import name_of
+from nybble.pytorch.parallel.loss import SplitCrossEntropy
 
 __all__ = ["parallel_cross_entropy"]
 
@@ -73,7 +75,7 @@ def parallel_cross_entropy(
         target: A class for each token. Any other number raises on a CPU, and gives NaN on a GPU.
         label_smoothing: As in `torch.nn.functional.cross_entropy`.
         reduce_loss: Returns the mean over the tokens that are not ignored, or 0 if there are none.
-        dist_process_group: None, or a group of one rank.
+        dist_process_group: Its ranks share out the classes evenly and in order, and all pass the same targets.
         ignore_idx: A target whose token has a loss and gradients of 0.
         is_cg_capturable: A speed hint, which does nothing: no call waits for a GPU.
     """
@@ -86,5 +88,10 @@ def parallel_cross_entropy(
     check_integer("ignore_idx", ignore_idx, bits=64)
     if dist_process_group is not None:
         check_type("dist_process_group", dist_process_group, torch.distributed.ProcessGroup)
-        refuse_unless(_OP, "the size of dist_process_group", dist_process_group.size(), 1)
+    if dist_process_group is not None and dist_process_group.size() > 1:
+        if not 0 <= label_smoothing <= 1:
+            raise ArgumentError(f"{_OP}: label_smoothing is {label_smoothing}, expected 0 to 1")
+        options = ignore_idx, float(label_smoothing), name_of("dist_process_group", dist_process_group)
+        losses: Tensor = SplitCrossEntropy.apply(inp, target.long(), *options)
+        return losses.sum() / (target != ignore_idx).sum().clamp(min=1) if reduce_loss else losses
     return _CrossEntropy.apply(inp, target.long(), ignore_idx, float(label_smoothing), bool(reduce_loss))  # type: ignore[no-any-return]

@@ -13,6 +13,8 @@ from nybble import _core
 from nybble._plan import ROLES, Plan
 from nybble.errors import ArgumentError, ShapeError
 from nybble.pytorch import _autograd_state as autograd
+from nybble.pytorch.parallel.amaxes import roster_of
+from nybble.pytorch.scope import Scope, current_scope
 
 _HAS_DISTRIBUTED = dist.is_available()
 
@@ -81,10 +83,13 @@ def unit_scale(experts: int, device: torch.device) -> torch.Tensor:
     return torch.ones(experts * len(ROLES), dtype=torch.float32, device=device)
 
 
-def update_scales(states: Iterable[DelayedState], after_backward: bool) -> None:
-    """A row that has recorded no amax since its last update stays as it is, so updating twice does no harm."""
+def update_scales(states: Iterable[DelayedState], after_backward: bool, scope: Scope | None = None) -> None:
+    """A row that has recorded no amax since its last update stays as it is, so updating twice does no harm.
+
+    `scope` is the outermost context, if that is what has ended.
+    """
     if _HAS_DISTRIBUTED and dist.is_initialized():
-        _share_amaxes([state for state in states if state.plan is not None and state.plan.reduce_amax])
+        states, after_backward = _share_amaxes(states, after_backward, scope)
     batches: dict[tuple[Any, torch.device], list[tuple[torch.Tensor, torch.Tensor]]] = {}
     for state in states:
         batches.setdefault((state.plan, state.scale.device), []).append((state.scale, state.amax_history))
@@ -93,22 +98,25 @@ def update_scales(states: Iterable[DelayedState], after_backward: bool) -> None:
         _core.update_scales(plan.native, layers, after_backward)
 
 
-def _share_amaxes(states: list[DelayedState]) -> None:
-    states.sort(key=lambda state: state.order)  # ranks may have called them in different orders
-    for group, device in dict.fromkeys((state.group, state.scale.device) for state in states):
-        alike = (state for state in states if state.group is group and state.scale.device == device)
-        newest = [state.amax_history.view(torch.int32)[:, 0] for state in alike]  # as integers, so that a NaN wins
-        if device.type == "cpu":  # Gloo would abort. On a GPU, asking would stall the stream.
-            count = sum(map(len, newest)) // len(ROLES)
-            counts = torch.tensor([count, -count], device=device)
-            dist.all_reduce(counts, dist.ReduceOp.MAX, group)
-            if counts.sum() != 0:
-                raise ArgumentError(
-                    f"reduce_amax is True, but ranks ran from {-counts[1]} to {counts[0]} delayed layers"
-                )
-        shared = torch.cat(newest)
-        dist.all_reduce(shared, dist.ReduceOp.MAX, group)
-        torch._foreach_copy_(newest, shared.split([len(amaxes) for amaxes in newest]))
+def _share_amaxes(
+    states: Iterable[DelayedState], after_backward: bool, scope: Scope | None
+) -> tuple[Iterable[DelayedState], bool]:
+    """Returns the states with those that only other ranks have run, and whether they have the amaxes of gradients."""
+    every = dict.fromkeys(states)
+    plans = {} if scope is None or scope.has_evaluated else dict(scope.reductions)
+    plans |= {state.group: state.plan for state in every if state.plan is not None and state.plan.reduce_amax}
+    own = list(every)
+    for group in sorted(plans, key=lambda group: "" if group is None else group.group_name):
+        roster = roster_of(group)
+        members = [state for state in own if state.group is group and state.plan and state.plan.reduce_amax]
+        shared, has_gradients, has_idle_rank = roster.share(group, members, plans[group], scope is None)
+        every |= dict.fromkeys(shared)
+        after_backward |= has_gradients
+        if has_idle_rank and scope is not None:
+            roster.scopes_with_idle_ranks.append(scope)
+        elif has_idle_rank and (running := current_scope.get()) is not None:
+            running.outermost.forget(group)  # the backward pass is inside a context, which the idle rank has left
+    return every, after_backward
 
 
 class _Update:
@@ -128,6 +136,9 @@ def update_after_backward(state: DelayedState) -> None:
     backward_pass = autograd.backward_pass_id()
     if backward_pass == -1:
         update_scales([state], after_backward=True)
+        return
+    is_shared = _HAS_DISTRIBUTED and dist.is_initialized() and state.plan is not None and state.plan.reduce_amax
+    if is_shared and roster_of(state.group).keeps_waiting(state):
         return
     update = _updates.get(backward_pass)
     if update is None:

@@ -14,6 +14,8 @@ from nybble.pytorch import bare, compiled, passes
 from nybble.pytorch.activations import Nonlinearity, activate
 from nybble.pytorch.normalize import normalize
 from nybble.pytorch.operands import TYPE_NAMES, Form, Operands, checked_tokens, matrices_of, stand_in_for
+from nybble.pytorch.parallel.dtensor import is_dtensor, sharded_linear
+from nybble.pytorch.parallel.split import Split
 from nybble.pytorch.quantized_weight import QuantizedTensor, parts_of
 from nybble.pytorch.state import Call, LayerState
 from nybble.pytorch.tracing import quantizes_backward
@@ -133,6 +135,7 @@ def linear(
     m_splits: Sequence[int] | Tensor | None = None,
     norm: Norm | None = None,
     activation: Nonlinearity | None = None,
+    split: Split | None = None,
 ) -> Any:
     """`activation(norm(x) @ weight.T + bias)` under the recipe in force, or unquantized if there is none.
 
@@ -144,8 +147,13 @@ def linear(
         accumulate: Adds the weight's gradient to its `main_grad`.
         defer: Leaves the weight's gradient for `state.weight_gradients.compute_oldest`.
         m_splits: How many rows of `x` each expert takes, in order.
+        split: How ranks share a dense product. A norm and an activation then run on their own.
     """
     weights = weight if isinstance(weight, (list, tuple)) else (weight,)
+    is_plain = type(weight) in _PLAIN_TYPES
+    if not is_plain and is_dtensor(weights[0]):
+        is_simple = len(weights) == 1 and m_splits is None and not (accumulate or defer or norm or activation or split)
+        return _with_dtensors(is_simple, state, training, x, weights[0], bias, is_first_microbatch)
     is_pending = type(x) is Activated
     inp: Any = x[0] if is_pending else x
     out_dtype = _checked_dtype(inp, weights[0], bias)
@@ -160,40 +168,54 @@ def linear(
     else:
         how = state.begin(inp.device, grad_enabled, training)
         fuses = how is not None and how.plan.quantizes_backward
-        is_bare = type(weight) in _PLAIN_TYPES and not (is_pending or accumulate or defer or norm or activation)
+        is_bare = is_plain and not (is_pending or accumulate or defer or norm or activation or split)
         if is_bare and how and fuses and m_splits is None and is_first_microbatch is None and not how.is_recompute:
             if grad_enabled:
                 return bare.BareLinear.apply(x, weight, bias, (state, how, out_dtype))
             return bare.forward(how, out_dtype, inp, weights[0], bias, False, False)[0]
 
+    fuses = fuses and split is None
     if is_pending and (norm is not None or not fuses):
         raise NybbleError("linear: an activation that was left for this call needs the same recipe here, and no norm")
     if norm is not None and (not fuses or m_splits is not None):
         x, norm = normalize(inp, *norm), None
-    if not how and m_splits is None and not (grad_enabled and (accumulate or defer)):
+    if not how and m_splits is None and split is None and not (grad_enabled and (accumulate or defer)):
         y = F.linear(x, matrices_of(weights, None)[0], bias)  # type: ignore[arg-type]
     else:
-        options = out_dtype, is_first_microbatch, accumulate, defer, norm, activation if fuses else None
-        y = _run(state, how, fuses, training, grad_enabled, x, weights, bias, m_splits, options)
+        options = out_dtype, is_first_microbatch, accumulate, defer, norm, activation if fuses else None, split
+        y = _run(state, how, training, grad_enabled, x, weights, bias, m_splits, options)
     if activation is None:
         return y
     return Activated(y[0], y[1], activation) if fuses else activate(y, activation)
 
 
+def _with_dtensors(
+    is_simple: bool, state: LayerState, training: bool, x: Any, weight: Tensor, bias: Any, is_first: bool | None
+) -> Tensor:
+    if not is_simple:
+        raise ArgumentError(
+            "linear: weight is a DTensor, which only a plain linear layer takes. Give other layers a tp_group instead"
+        )
+
+    def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, split: Split | None) -> Any:
+        return linear(state, training, x, weight, bias, is_first, split=split)
+
+    return sharded_linear(x, weight, bias, multiply)
+
+
 def _run(
     state: LayerState,
     how: Call | str | None,
-    fuses: bool,
     training: bool,
     grad_enabled: bool,
     x: Any,
     weights: Sequence[Tensor],
     bias: Tensor | None,
     m_splits: Sequence[int] | Tensor | None,
-    options: tuple[torch.dtype, bool | None, bool, bool, Norm | None, Nonlinearity | None],
+    options: tuple[torch.dtype, bool | None, bool, bool, Norm | None, Nonlinearity | None, Split | None],
 ) -> Any:
     """The output, or with an activation a stand-in for its result and the output."""
-    out_dtype, is_first_microbatch, accumulate, defer, norm, activation = options
+    out_dtype, is_first_microbatch, accumulate, defer, norm, activation, split = options
     values, first = x, weights[0]
     norm_weight = norm_bias = norm_settings = input_activation = stored_as = placeholder = None
     if type(x) is Activated:
@@ -209,11 +231,13 @@ def _run(
         placeholder = _placeholder(first)
     codes = ()
     if how and isinstance(first, QuantizedTensor):
-        weights, codes, stored_as = _stored(weights, m_splits is not None, fuses and isinstance(how, str))
+        weights, codes, stored_as = _stored(
+            weights, m_splits is not None, isinstance(how, str) and quantizes_backward(how)
+        )
     form = Form(
         TYPE_NAMES.get(out_dtype),  # C++ refuses any other type, and says whose it is
         needs_input_grad, needs_weight_grad, is_first_microbatch, norm_settings, input_activation, activation,
-        stored_as, accumulate, defer, placeholder,
+        stored_as, accumulate, defer, placeholder, split,
     )  # fmt: skip
 
     if isinstance(how, str):

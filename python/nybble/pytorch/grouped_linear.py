@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from nybble.errors import ArgumentError
-from nybble.pytorch.base import Device, InitMethod, LinearBase, check_one_rank, check_size
+from nybble.pytorch.base import Device, InitMethod, LinearBase, check_size
+from nybble.pytorch.parallel.split import check_mode
 from nybble.pytorch.quantized_weight import stores_quantized
 
 Tensor = torch.Tensor
@@ -33,6 +34,8 @@ class GroupedLinear(LinearBase):
     those of `Linear`.
 
     Args:
+        parallel_mode: Shares out each matrix as `Linear` does, but never communicates: the caller gathers tokens and
+            sums results, and each shard has scales of its own. More than one rank needs `bias=False`.
         return_bias: Returns `(output, list of biases)`, with the biases not added.
         single_grouped_weight: Keeps one `weight` of shape [num_gemms, out_features, in_features] instead.
         single_grouped_bias: Keeps one `bias` of shape [num_gemms, out_features] instead.
@@ -66,7 +69,9 @@ class GroupedLinear(LinearBase):
         super().__init__(
             params_dtype, device, get_rng_state_tracker, fuse_wgrad_accumulation, delay_wgrad_compute, hints
         )
-        check_one_rank("GroupedLinear", tp_group, tp_size, parallel_mode)
+        if self._join(tp_group, tp_size, sequence_parallel).size > 1 and bias:
+            raise ArgumentError(f"GroupedLinear: bias is True, which tp_size {self.tp_size} does not support")
+        self.parallel_mode = check_mode("GroupedLinear", parallel_mode)
         self.num_gemms = experts = check_size("GroupedLinear", "num_gemms", num_gemms)
         if experts == 0:
             raise ArgumentError("GroupedLinear: num_gemms is 0, expected 1 or more")
@@ -74,8 +79,7 @@ class GroupedLinear(LinearBase):
             raise ArgumentError(
                 "GroupedLinear: single_grouped_weight is True, but quantized_model_init stores matrices"
             )
-        self.in_features = check_size("GroupedLinear", "in_features", in_features)
-        self.out_features = check_size("GroupedLinear", "out_features", out_features)
+        self.in_features, self.out_features = self._own_features(parallel_mode, in_features, out_features)
         self.rng_tracker_name = rng_tracker_name
         self.use_bias = bias
         self.return_bias = return_bias
@@ -96,6 +100,8 @@ class GroupedLinear(LinearBase):
                 self._add_vector(f"bias{i}", self.out_features, present=bias)
         if single_grouped_bias:
             self._add_vector("bias", (experts, self.out_features), present=bias)
+        if parallel_mode is not None:
+            self._partitions = dict.fromkeys(self.weight_names, int(parallel_mode == "row") + single_grouped_weight)
         self._finish({"": self.weight_names}, experts)
 
     def forward(

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from nybble.pytorch.base import Device, InitMethod, check_one_rank, check_size, results
+from nybble.errors import ArgumentError
+from nybble.pytorch.base import Device, InitMethod, check_size, results
 from nybble.pytorch.linear import SplitLinearBase
 
 Tensor = torch.Tensor
@@ -22,7 +23,7 @@ class LayerNormLinear(SplitLinearBase):
     Args:
         normalization: "LayerNorm", or "RMSNorm", under which `layer_norm_bias` is None.
         return_layernorm_output: Also returns the norm's output, unquantized and with a gradient.
-        return_layernorm_output_gathered: On one rank, that output is already whole.
+        return_layernorm_output_gathered: Under `sequence_parallel`, that output has the tokens of all ranks.
         zero_centered_gamma: The norm multiplies by `1 + layer_norm_weight`, which starts at 0.
     """
 
@@ -54,13 +55,17 @@ class LayerNormLinear(SplitLinearBase):
         super().__init__(
             params_dtype, device, get_rng_state_tracker, fuse_wgrad_accumulation, delay_wgrad_compute, hints
         )
-        check_one_rank("LayerNormLinear", tp_group, tp_size, parallel_mode)
+        if self._join(tp_group, tp_size, sequence_parallel).size > 1 and parallel_mode == "row":
+            raise ArgumentError(
+                "LayerNormLinear: parallel_mode is 'row', expected 'column' or None, as a norm needs all input features"
+            )
         self.return_bias = return_bias
         self.return_layernorm_output = return_layernorm_output
+        self.return_layernorm_output_gathered = return_layernorm_output_gathered
         self._add_norm(
             check_size("LayerNormLinear", "in_features", in_features), normalization, eps, zero_centered_gamma
         )
-        self._add_linear(in_features, out_features, init_method, bias, parameters_split)
+        self._add_linear(in_features, out_features, init_method, bias, parameters_split, parallel_mode)
 
     def forward(
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
@@ -70,4 +75,4 @@ class LayerNormLinear(SplitLinearBase):
         added = bias if bias.numel() and not self.return_bias else None
         x, norm = self._norm_of(inp, self.return_layernorm_output)
         y = self._linear("", x, weights, added, is_first_microbatch, norm=norm)
-        return results(y, bias if self.return_bias else None, x if self.return_layernorm_output else None)  # type: ignore[no-any-return]
+        return results(y, bias if self.return_bias else None, self._returned_norm(x))  # type: ignore[no-any-return]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from nybble.pytorch.activations import nonlinearity
-from nybble.pytorch.base import Device, InitMethod, LinearBase, check_one_rank, check_size, results
+from nybble.pytorch.base import Device, InitMethod, LinearBase, check_size, results
 
 Tensor = torch.Tensor
 
@@ -26,6 +26,8 @@ class LayerNormMLP(LinearBase):
         activation_params: `limit`, `alpha` and `glu_linear_offset` of "clamped_swiglu".
         output_layer_init_method: Fills `fc2_weight` in place, as `init_method` does `fc1_weight`.
         return_bias: Returns `fc2_bias` instead of adding it.
+        set_parallel_mode: The ranks of `tp_group` share fc1 by column and fc2 by row. Under a gated activation, each
+            rank's `fc1_weight` has two halves of its own.
         seq_length, micro_batch_size, checkpoint: Hints that change no result, and do nothing.
     """
 
@@ -67,7 +69,7 @@ class LayerNormMLP(LinearBase):
         super().__init__(
             params_dtype, device, get_rng_state_tracker, fuse_wgrad_accumulation, delay_wgrad_compute, hints
         )
-        check_one_rank("LayerNormMLP", tp_group, tp_size)
+        ranks = self._join(tp_group, tp_size, sequence_parallel)
         self.hidden_size = check_size("LayerNormMLP", "hidden_size", hidden_size)
         self.ffn_hidden_size = check_size("LayerNormMLP", "ffn_hidden_size", ffn_hidden_size)
         self.activation = activation
@@ -75,12 +77,19 @@ class LayerNormMLP(LinearBase):
         self.use_bias = bias
         self.return_bias = return_bias
         self.return_layernorm_output = return_layernorm_output
+        self.return_layernorm_output_gathered = return_layernorm_output_gathered
+        self.set_parallel_mode = set_parallel_mode
 
-        fc1_rows = self.ffn_hidden_size * (2 if nonlinearity(activation, activation_params).gated else 1)
+        width = self.ffn_hidden_size
+        if set_parallel_mode:
+            width = ranks.share_of("LayerNormMLP", "ffn_hidden_size", width)
+            self._share_out("fc1_", "column", ["fc1_weight"], ["fc1_bias"])
+            self._share_out("fc2_", "row", ["fc2_weight"], ["fc2_bias"])
+        fc1_rows = width * (2 if nonlinearity(activation, activation_params).gated else 1)
         self._add_norm(self.hidden_size, normalization, eps, zero_centered_gamma)
         self._add_matrix("fc1_weight", (fc1_rows, self.hidden_size), init_method)
         self._add_vector("fc1_bias", fc1_rows, present=bias)
-        self._add_matrix("fc2_weight", (self.hidden_size, self.ffn_hidden_size), output_layer_init_method)
+        self._add_matrix("fc2_weight", (self.hidden_size, width), output_layer_init_method)
         self._add_vector("fc2_bias", self.hidden_size, present=bias)
         self._finish({"fc1_": ["fc1_weight"], "fc2_": ["fc2_weight"]})
 
@@ -93,7 +102,7 @@ class LayerNormMLP(LinearBase):
         hidden = self._linear("fc1_", x, self.fc1_weight, added, is_first_microbatch, norm=norm, activation=activation)
         added = fc2_bias if fc2_bias.numel() and not self.return_bias else None
         y = self._linear("fc2_", hidden, self.fc2_weight, added, is_first_microbatch)
-        return results(y, fc2_bias if self.return_bias else None, x if self.return_layernorm_output else None)  # type: ignore[no-any-return]
+        return results(y, fc2_bias if self.return_bias else None, self._returned_norm(x))  # type: ignore[no-any-return]
 
     def extra_repr(self) -> str:
         return f"hidden_size={self.hidden_size}, ffn_hidden_size={self.ffn_hidden_size}, activation={self.activation!r}"

@@ -9,8 +9,9 @@ import torch
 
 from nybble._arguments import check_type, refuse_unless
 from nybble.errors import ArgumentError
-from nybble.pytorch.base import Device, InitMethod, LinearBase, check_one_rank, check_size, results
+from nybble.pytorch.base import Device, InitMethod, LinearBase, results
 from nybble.pytorch.function import linear
+from nybble.pytorch.parallel.split import check_mode
 from nybble.pytorch.quantized_weight import stores_quantized
 
 Tensor = torch.Tensor
@@ -40,11 +41,15 @@ class SplitLinearBase(LinearBase):
         init_method: InitMethod | None,
         bias: bool,
         parameters_split: Sequence[str] | Mapping[str, int] | None,
+        parallel_mode: str | None,
     ) -> None:
-        self.in_features = check_size(type(self).__name__, "in_features", in_features)
-        self.out_features = check_size(type(self).__name__, "out_features", out_features)
+        owner = type(self).__name__
+        self.parallel_mode = check_mode(owner, parallel_mode)
+        self.in_features, self.out_features = self._own_features(parallel_mode, in_features, out_features)
         self.use_bias = bias
-        sizes = _split_sizes(parameters_split, self.out_features)
+        sizes = _split_sizes(parameters_split, int(out_features))
+        if parallel_mode == "column":
+            sizes = {name: self._ranks.share_of(owner, f"the size of {name}weight", n) for name, n in sizes.items()}
         if len(sizes) > 1 and stores_quantized():
             raise ArgumentError(
                 f"parameters_split is {parameters_split!r} under quantized_model_init, which stores whole matrices: "
@@ -56,6 +61,7 @@ class SplitLinearBase(LinearBase):
             self._add_matrix(name, (rows, self.in_features), init_method)
         for name, rows in zip(self.bias_names, sizes.values(), strict=True):
             self._add_vector(name, rows, present=bias)
+        self._share_out("", parallel_mode, self.weight_names, self.bias_names)
         self._finish({"": self.weight_names})
 
     def _weight_and_bias(self, fp8_output: bool, fp8_grad: bool) -> tuple[list[Tensor], Tensor]:
@@ -74,6 +80,12 @@ class Linear(SplitLinearBase):
     """`y = x @ weight.T + bias`, in low precision inside `te.autocast` and an ordinary layer outside it.
 
     Args:
+        parallel_mode: How the ranks of `tp_group` share the layer, whose sizes are given whole. Under "column" each has
+            some output features, and the input's gradient is summed over them. Under "row" each has some input
+            features, and the output is summed over them before the bias is added.
+        tp_size: The size of a group that `set_tensor_parallel_group` will give later. `tp_group` overrides it.
+        sequence_parallel: Ranks share out dimension 0 of a column layer's input and of a row layer's output. The
+            gradients of parameters that have the attribute `sequence_parallel` are then for you to sum over the ranks.
         fuse_wgrad_accumulation: Adds the weight's gradient to `weight.main_grad`, which the caller sets, often in
             float32, and leaves `weight.grad` alone. It replaces what earlier backward passes left there if
             `is_first_microbatch` or `weight.overwrite_main_grad` is true. If the weight has `grad_added_to_main_grad`,
@@ -112,10 +124,10 @@ class Linear(SplitLinearBase):
         super().__init__(
             params_dtype, device, get_rng_state_tracker, fuse_wgrad_accumulation, delay_wgrad_compute, hints
         )
-        check_one_rank("Linear", tp_group, tp_size, parallel_mode)
+        self._join(tp_group, tp_size, sequence_parallel)
         self.rng_tracker_name = rng_tracker_name
         self.return_bias = return_bias
-        self._add_linear(in_features, out_features, init_method, bias, parameters_split)
+        self._add_linear(in_features, out_features, init_method, bias, parameters_split, parallel_mode)
 
     def forward(
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
@@ -134,5 +146,8 @@ class Linear(SplitLinearBase):
             weight, bias = self._weight_and_bias(fp8_output, fp8_grad)
         added = bias if bias.numel() and not self.return_bias else None
         state, accumulate, defer = self._nybble_states[""], self.fuse_wgrad_accumulation, self.delay_wgrad_compute
-        y: Tensor = linear(state, self.training, inp, weight, added, is_first_microbatch, accumulate, defer)
-        return results(y, bias) if self.return_bias else y
+        if self._modes:
+            y: Tensor = self._linear("", inp, weight, added, is_first_microbatch)
+        else:
+            y = linear(state, self.training, inp, weight, added, is_first_microbatch, accumulate, defer)
+        return results(y, bias) if self.return_bias else y  # type: ignore[no-any-return]

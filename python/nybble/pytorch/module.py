@@ -55,6 +55,8 @@ class QuantizingModule(torch.nn.Module):
         save_quantized(self, destination, prefix)
         for name, state in self._nybble_states.items():
             if (delayed := state.delayed) is not None:
+                # `torch.distributed.checkpoint.state_dict` follows each key as a path of attributes.
+                vars(self)[name + "delayed_scaling"] = delayed
                 for key, tensor in zip(_SCALING_KEYS, (delayed.scale, delayed.amax_history), strict=True):
                     destination[prefix + name + key] = tensor
 

@@ -31,6 +31,7 @@ class Form(NamedTuple):
     accumulates: bool  # the weight gradient goes to `main_grad`
     defers: bool  # it waits for `backward_dw`
     placeholder: str | None  # "empty" or "zeros", if autograd gets such a gradient for the weight instead
+    split: tuple[Any, ...] | None  # the fields of a Split, if ranks share the product
     remakes_input: bool = False  # the backward pass quantizes it again, so that no copy is kept
     remakes_weight: bool = False
 

@@ -26,6 +26,7 @@ from nybble.pytorch.operands import (
     matrix_shape,
     rows_of,
 )
+from nybble.pytorch.parallel import passes as parallel_passes
 from nybble.pytorch.quantized_weight import gemm_buffer
 from nybble.pytorch.state import Call, LayerState
 from nybble.pytorch.weight_gradients import Products
@@ -61,6 +62,8 @@ def with_remaking(call: Call, form: Form, operands: Operands) -> tuple[Call, For
 
 
 def forward(state: LayerState, call: Call | None, form: Form, operands: Operands) -> Made:
+    if form.split:
+        return parallel_passes.forward(state, call, form, operands)
     if call is None or not call.plan.quantizes:
         if call is not None and call.history is not None:
             plain_passes.record_amaxes(operands, call.history)
@@ -164,6 +167,8 @@ def backward(
     targets: Sequence[Tensor],
 ) -> Gradients:
     """`targets` are the weights, if their gradients are to go around autograd."""
+    if form.split:
+        return parallel_passes.backward(state, call, form, layout, grad, saved, targets)
     if call is None or not call.plan.quantizes_backward:
         return _plain_backward(state, None if call is None else call.plan, form, layout, grad, saved, tokens, targets)
     plan = call.plan

@@ -17,13 +17,13 @@ Product = tuple[Tensor, Tensor, Tensor, Tensor | None]
 """`a`, `w`, `out` and `bias`, for `out = a @ w.T + bias`."""
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter)
 
 
 def multiply_each(products: Sequence[Product]) -> None:
     # On a CPU, PyTorch generates a 16-bit kernel for each new shape, and the experts' shapes change at every step.
-    if len(products) > 1 and products[0][0].itemsize == 2 and _is_plain(products[0][1]):
+    if len(products) > 1 and products[0][0].itemsize == 2 and is_plain(products[0][1]):
         _core.linear_each(products)
         return
     for a, w, out, bias in products:
@@ -65,7 +65,7 @@ def as_multiplied(matrices: Sequence[Tensor], plan: Plan | None, role: str, dtyp
         return _as(matrices, dtype)
     return [
         nybble.quantize(matrix.detach(), plan.schemes[role][0]).dequantize(dtype)
-        if _is_plain(matrix)
+        if is_plain(matrix)
         else matrix.dequantize().to(dtype)
         for matrix in matrices
     ]

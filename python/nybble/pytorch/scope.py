@@ -19,7 +19,19 @@ if TYPE_CHECKING:
 class Scope:
     """`plan` is None if the context is disabled. Times are numbers of autograd nodes."""
 
-    __slots__ = ("backward_pass", "entered", "exited", "grad_enabled", "group", "parent", "plan", "recipe", "recorded")
+    __slots__ = (
+        "backward_pass",
+        "entered",
+        "exited",
+        "grad_enabled",
+        "group",
+        "has_evaluated",
+        "parent",
+        "plan",
+        "recipe",
+        "recorded",
+        "reductions",
+    )
 
     def __init__(self, plan: Plan | None, group: Any, recipe: Recipe | None = None) -> None:
         self.plan = plan
@@ -30,11 +42,25 @@ class Scope:
         self.grad_enabled = torch.is_grad_enabled()
         self.entered = autograd.next_node_number()
         self.exited = math.inf
-        self.recorded: dict[DelayedState, None] = {}  # an ordered set, used in the outermost scope
+        self.recorded: dict[DelayedState, None] = {}  # an ordered set, used in the outermost scope like the next two
+        self.reductions: dict[Any, Plan] = {}  # by group: where a rank owes a collective even if it runs no layer
+        self.has_evaluated = False  # a delayed layer has run without recording, which one rank may do alone
+        if (
+            plan is not None
+            and plan.reduce_amax
+            and self.backward_pass == -1
+            and (self.grad_enabled or plan.calibrating)
+        ):
+            self.outermost.reductions[group] = plan
 
     @property
     def outermost(self) -> Scope:
         return self if self.parent is None else self.parent.outermost
+
+    def forget(self, group: Any) -> None:
+        """The amaxes that were to be shared with `group` have been."""
+        self.reductions.pop(group, None)
+        self.recorded = {state: None for state in self.recorded if state.group is not group}
 
     def was_open_at(self, node: int) -> bool:
         return self.entered <= node < self.exited

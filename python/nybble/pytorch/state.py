@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import uuid
 import weakref
 from collections.abc import Mapping, Sequence
@@ -14,6 +13,7 @@ from nybble._plan import Plan
 from nybble.errors import NybbleError
 from nybble.pytorch import _autograd_state as autograd
 from nybble.pytorch.delayed import DelayedState, unit_scale, update_after_backward
+from nybble.pytorch.parallel import amaxes
 from nybble.pytorch.replay import CallLog, How
 from nybble.pytorch.scope import Scope, current_scope
 from nybble.pytorch.tracing import innermost_traced_key
@@ -24,7 +24,6 @@ Tensor = torch.Tensor
 DTYPE_NAMES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 
 _states: weakref.WeakValueDictionary[int, LayerState] = weakref.WeakValueDictionary()
-_numbers = itertools.count()
 
 
 class Call(NamedTuple):
@@ -57,7 +56,7 @@ class LayerState:
         self.weight_gradients = WeightGradients()
         self.log = CallLog()
         self.weight_cache = WeightCache()
-        self.order = next(_numbers)  # the same on every rank that builds its layers in the same order
+        self.order = amaxes.layers.add(self)  # the same on every rank that builds its layers in the same order
         number = uuid.uuid4().int >> 65  # means nothing in another process
         _states[number] = self
         with torch.inference_mode(False):
@@ -78,6 +77,12 @@ class LayerState:
 
     def create_scales(self, plan: Plan, device: torch.device) -> None:
         self._delayed_for(plan, device, self._group())
+
+    def skipped(self, plan: Plan, device: torch.device, group: Any) -> DelayedState:
+        """The scales of a layer that only other ranks have run. `plan` and `device` count only if it has none yet."""
+        if self.delayed is not None:
+            plan, device = self.delayed.plan or plan, self.delayed.scale.device
+        return self._delayed_for(plan, device, group)
 
     def weights(self) -> list[Tensor]:
         if self.parameters is None or any(name not in self.parameters[0] for name in self.parameters[1]):
@@ -137,12 +142,14 @@ class LayerState:
         return self.delayed and self.delayed.group if scope is None else scope.group
 
     def _delayed_call(self, plan: Plan, device: torch.device, recording: bool) -> Call:
+        scope = current_scope.get()
         if not recording:
+            if scope is not None:
+                scope.outermost.has_evaluated = True
             if self.delayed is None:
                 return Call(plan, unit_scale(self.experts, device))
             self.delayed.move_to(device)
             return Call(plan, self.delayed.scale)
-        scope = current_scope.get()
         delayed = self._delayed_for(plan, device, self._group())
         if scope is not None:
             scope.outermost.recorded[delayed] = None

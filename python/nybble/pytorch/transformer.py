@@ -23,6 +23,7 @@ from nybble.pytorch.attention._masks import Mask, Window
 from nybble.pytorch.attention.multi_head import NORMS, Angles
 from nybble.pytorch.base import Device, InitMethod
 from nybble.pytorch.layernorm_mlp import LayerNormMLP
+from nybble.pytorch.parallel.split import Ranks
 
 Tensor = torch.Tensor
 
@@ -116,7 +117,8 @@ class TransformerLayer(CompositeLayer):
         self.name = name
         self.layer_number = layer_number
         self.layer_type = layer_type
-        self.tp_size = tp_size
+        self.tp_size = Ranks.of(_OWNER, tp_group, tp_size).size
+        self.sequence_parallel = sequence_parallel and set_parallel_mode and self.tp_size > 1
         self.attn_input_format = attn_input_format
         self.self_attn_mask_type = self_attn_mask_type
         self.window_size = window_size
@@ -133,6 +135,8 @@ class TransformerLayer(CompositeLayer):
             "output_layer_init_method": output_layer_init_method,
             "tp_group": tp_group,
             "tp_size": tp_size,
+            "sequence_parallel": sequence_parallel,
+            "set_parallel_mode": set_parallel_mode,
             "fuse_wgrad_accumulation": fuse_wgrad_accumulation,
             "get_rng_state_tracker": get_rng_state_tracker,
             "params_dtype": params_dtype,
@@ -184,7 +188,12 @@ class TransformerLayer(CompositeLayer):
         )
         if output_layernorm:
             self.layernorm = NORMS[normalization](
-                hidden_size, layernorm_epsilon, None, params_dtype, zero_centered_gamma, device=device
+                hidden_size,
+                layernorm_epsilon,
+                self.sequence_parallel or None,
+                params_dtype,
+                zero_centered_gamma,
+                device=device,
             )
 
     def _add_branch(self, x: Tensor, results: Tensor | tuple[Tensor, Tensor], drop_path_rate: float) -> Tensor:

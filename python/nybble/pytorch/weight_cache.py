@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -43,8 +43,9 @@ class WeightCache:
         seed: int | torch.Tensor,
         scale: torch.Tensor | None,
         history: torch.Tensor | None,
+        quantize: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]] | None = None,
     ) -> Sequence[tuple[torch.Tensor, torch.Tensor]]:
-        """Each expert's row-wise and column-wise buffer."""
+        """Each expert's row-wise and column-wise buffer. `quantize` makes them for a weight that ranks share."""
         # A weight computed for each call, as by a parametrization, has new memory each time and is never reused.
         sources = [(weakref.ref(w.untyped_storage()), 0 if w.is_inference() else w._version) for w in operands.weights]
         stamp = (plan, sources, _optimizer_steps().count)
@@ -56,7 +57,9 @@ class WeightCache:
                 self.kept = (
                     stamp,
                     [
-                        _core.quantize_weight(
+                        quantize(matrix)
+                        if quantize
+                        else _core.quantize_weight(
                             plan.native, matrix, seed, _rows_of(expert, scale), _rows_of(expert, history)
                         )
                         for expert, matrix in enumerate(matrices)

@@ -9,7 +9,7 @@ import torch
 
 from nybble._arguments import check_type, refuse_unless
 from nybble.errors import ArgumentError, ArgumentTypeError
-from nybble.pytorch.base import check_one_rank, check_size
+from nybble.pytorch.base import check_size
 
 Tensor = torch.Tensor
 
@@ -83,8 +83,10 @@ class CompositeLayer(torch.nn.Module):
                 reset()
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
-        """Takes None or a group of one rank."""
-        check_one_rank(type(self).__name__, tp_group)
+        """Gives the children of a layer that was built with `tp_size` alone their group."""
+        for child in self.children():
+            if (give := getattr(child, "set_tensor_parallel_group", None)) is not None:
+                give(tp_group)
 
     def set_context_parallel_group(
         self, cp_group: Any, cp_global_ranks: Any, cp_stream: Any, cp_comm_type: str = "p2p"

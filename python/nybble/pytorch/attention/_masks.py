@@ -77,7 +77,7 @@ def with_arbitrary_mask(bias: Tensor | None, mask: Mask, query: Tensor, shape: S
     return torch.where(mask, -torch.inf, query.new_zeros(()) if bias is None else bias)
 
 
-def _default_slopes(heads: int, device: torch.device) -> Tensor:
+def default_slopes(heads: int, device: torch.device) -> Tensor:
     power = 1 << (heads.bit_length() - 1)
     k = torch.arange(1, heads + 1, dtype=torch.float32, device=device)
     return torch.exp2(torch.where(k <= power, 2 * k, 2 * (k - power) - 1) * (-4 / power))
@@ -103,7 +103,7 @@ def score_terms(
         return None, None
     heads = query.shape[2]
     if slopes is None:
-        return None, _default_slopes(heads, query.device)[None]
+        return None, default_slopes(heads, query.device)[None]
     check_device("alibi_slopes", slopes, query.device)
     if slopes.ndim not in (1, 2) or slopes.shape[-1] != heads:
         raise ShapeError(f"alibi_slopes has shape {list(slopes.shape)}, expected [{heads}] or [batch, {heads}]")

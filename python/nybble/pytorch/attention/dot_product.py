@@ -21,11 +21,19 @@ from nybble.pytorch.attention._common import (
     check_positive,
     check_probability,
 )
-from nybble.pytorch.attention._masks import Mask, Window, paddings, parse_masking, score_terms, with_arbitrary_mask
+from nybble.pytorch.attention._masks import (
+    Mask,
+    Window,
+    default_slopes,
+    paddings,
+    parse_masking,
+    score_terms,
+    with_arbitrary_mask,
+)
 from nybble.pytorch.attention._problem import Problem
 from nybble.pytorch.attention._spans import check_indices, packed_spans, row_spans
 from nybble.pytorch.attention.inference import InferenceParams
-from nybble.pytorch.base import Device, TransformerEngineBaseModule, check_one_rank, default_device
+from nybble.pytorch.base import Device, TransformerEngineBaseModule, default_device
 
 Tensor = torch.Tensor
 
@@ -110,6 +118,7 @@ class DotProductAttention(TransformerEngineBaseModule):
             Causal types take `right` as 0, and the others take `(-1, 0)` as no window.
         bottom_right_diagonal: For types that are not causal: False starts the diagonal of the window and of ALiBi at
             the top left. By default it ends at each sequence's last query and key.
+        tp_group, tp_size: The ranks share out the heads and the groups, and each takes inputs with its own.
         get_rng_state_tracker: Gives an object in whose `fork()` dropout runs, unless `sequence_parallel`.
         layer_number: Where this layer stores in a KV cache, from 1.
         attention_type: "self" or "cross". It is a label: the shapes and masks say all that matters.
@@ -149,7 +158,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         device: Device = None,
     ) -> None:
         super().__init__(name)
-        check_one_rank(_OWNER, tp_group, tp_size)
+        ranks = self._join(tp_group, tp_size, sequence_parallel)
         self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
         check_choice("qkv_format", qkv_format, LAYOUTS)
         check_choice("attention_type", attention_type, ("self", "cross"))
@@ -164,6 +173,8 @@ class DotProductAttention(TransformerEngineBaseModule):
 
         self.num_attention_heads = heads
         self.num_gqa_groups = groups
+        self.num_attention_heads_per_partition = ranks.share_of(_OWNER, "num_attention_heads", heads)
+        self.num_gqa_groups_per_partition = ranks.share_of(_OWNER, "num_gqa_groups", groups)
         self.hidden_size_per_attention_head_k = key_size
         self.hidden_size_per_attention_head_v = value_size
         self.attention_dropout = check_probability("attention_dropout", attention_dropout)
@@ -179,9 +190,20 @@ class DotProductAttention(TransformerEngineBaseModule):
         self.return_max_logit = return_max_logit
         self.softmax_offset = None
         if softmax_type == "learnable":
-            offsets = torch.zeros(heads, device=default_device() if device is None else device)
+            offsets = torch.zeros(
+                self.num_attention_heads_per_partition, device=default_device() if device is None else device
+            )
             self.softmax_offset = torch.nn.Parameter(offsets)
             self._initial["softmax_offset"] = 0.0
+            self._partitions["softmax_offset"] = 0
+            self._mark_parameters()
+
+    def _is_shared_out(self) -> bool:
+        return True
+
+    def _own_slopes(self, device: torch.device) -> Tensor:
+        self._ranks.check_known()
+        return default_slopes(self.num_attention_heads, device).view(self.tp_size, -1)[self._ranks.rank]
 
     def set_context_parallel_group(
         self, cp_group: Any, cp_global_ranks: list[int] | None, cp_stream: Any, cp_comm_type: str = "p2p"
@@ -197,9 +219,9 @@ class DotProductAttention(TransformerEngineBaseModule):
         dtype = autocast_dtype(query)
         operands = []
         for name, x, last_sizes in (
-            ("query_layer", query, (self.num_attention_heads, key_size)),
-            ("key_layer", key, (self.num_gqa_groups, key_size)),
-            ("value_layer", value, (self.num_gqa_groups, value_size)),
+            ("query_layer", query, (self.num_attention_heads_per_partition, key_size)),
+            ("key_layer", key, (self.num_gqa_groups_per_partition, key_size)),
+            ("value_layer", value, (self.num_gqa_groups_per_partition, value_size)),
         ):
             check_device(name, x, query.device)
             if x.ndim != len(layout) or x.shape[-2:] != last_sizes:
@@ -296,6 +318,8 @@ class DotProductAttention(TransformerEngineBaseModule):
         rows, queries, heads, _ = query.shape
         scores = (None, heads, None, None) if is_packed or is_cached else (rows, heads, queries, key.shape[1])
         scale = self.softmax_scale
+        if self.tp_size > 1 and core_attention_bias_type == "alibi" and alibi_slopes is None:
+            alibi_slopes = self._own_slopes(query.device)
         bias, slopes = score_terms(core_attention_bias_type, core_attention_bias, alibi_slopes, scale, query, scores)
         if masking.is_arbitrary:
             bias = with_arbitrary_mask(bias, attention_mask, query, scores)

@@ -20,6 +20,7 @@ from nybble.pytorch.layernorm_linear import LayerNormLinear
 from nybble.pytorch.linear import Linear
 from nybble.pytorch.norms import LayerNorm, RMSNorm
 from nybble.pytorch.ops.norms import L2Normalization
+from nybble.pytorch.parallel.split import Ranks
 
 Tensor = torch.Tensor
 Angles = Tensor | Sequence[Tensor] | None
@@ -30,14 +31,15 @@ _OWNER = "MultiheadAttention"
 
 
 def _head_norms(
-    kind: str | None, size: int, eps: float, params_dtype: torch.dtype | None, device: Device
+    kind: str | None, size: int, eps: float, params_dtype: torch.dtype | None, device: Device, is_shared: bool
 ) -> Sequence[torch.nn.Module | None]:
+    """Ranks that share out the heads each get a part of the gradients, as under sequence parallelism."""
     check_choice("qk_norm_type", kind, (None, "L2Normalization", *NORMS))
     if kind is None:
         return None, None
     if kind == "L2Normalization":
         return [L2Normalization(eps=eps)] * 2
-    return [NORMS[kind](size, eps, params_dtype=params_dtype, device=device) for _ in range(2)]
+    return [NORMS[kind](size, eps, is_shared or None, params_dtype, device=device) for _ in range(2)]
 
 
 def _angle_pair(rotary_pos_emb: Angles) -> list[Tensor]:
@@ -68,6 +70,9 @@ class MultiheadAttention(CompositeLayer):
         rotary_pos_interleaved: The `interleaved` of `apply_rotary_pos_emb`.
         qk_norm_type: "RMSNorm", "LayerNorm" or "L2Normalization" over each head of the queries and keys: the children
             `q_norm` and `k_norm`. They follow the rotary embedding, unless `qk_norm_before_rope`.
+        set_parallel_mode: The ranks of `tp_group` share out the heads and the groups. Each one's projection to queries,
+            keys and values is laid out as that of a layer with only its heads. Sum the gradients of `q_norm` and
+            `k_norm` over the ranks: they have the attribute `sequence_parallel`.
         seq_length, micro_batch_size, hints: These and `ub_*` change no result, and do nothing.
     """
 
@@ -120,6 +125,10 @@ class MultiheadAttention(CompositeLayer):
         heads = check_positive(_OWNER, "num_attention_heads", num_attention_heads)
         self.hidden_size = check_positive(_OWNER, "hidden_size", hidden_size)
         channels = check_positive(_OWNER, "kv_channels", kv_channels or hidden_size // heads)
+        ranks = Ranks.of(_OWNER, tp_group, tp_size)
+        parallel: dict[str, Any] = {"tp_group": tp_group, "tp_size": tp_size, "sequence_parallel": sequence_parallel}
+        if not set_parallel_mode:
+            parallel = {}
         core_attention = DotProductAttention(
             heads,
             channels,
@@ -129,13 +138,12 @@ class MultiheadAttention(CompositeLayer):
             attn_mask_type,
             window_size,
             bottom_right_diagonal,
-            tp_size=tp_size,
             get_rng_state_tracker=get_rng_state_tracker,
-            tp_group=tp_group,
             layer_number=layer_number,
             attention_type=attention_type,
             softmax_type=softmax_type,
             device=device,
+            **parallel,
         )
         self.name = name
         self.num_attention_heads = heads
@@ -144,7 +152,8 @@ class MultiheadAttention(CompositeLayer):
         self.hidden_size_q = heads * channels
         self.hidden_size_kv = self.num_gqa_groups * channels
         self.layer_number = core_attention.layer_number
-        self.tp_size = tp_size
+        self.tp_size = ranks.size
+        self.set_parallel_mode = set_parallel_mode
         self.attention_type = attention_type
         self.attn_mask_type = attn_mask_type
         self.window_size = window_size
@@ -158,24 +167,35 @@ class MultiheadAttention(CompositeLayer):
         self.qk_norm_before_rope = qk_norm_before_rope
 
         # In Transformer Engine's order, which fixes that of the parameters and of their random values.
-        self.q_norm, self.k_norm = _head_norms(qk_norm_type, channels, qk_norm_eps, params_dtype, device)
+        self.q_norm, self.k_norm = _head_norms(
+            qk_norm_type, channels, qk_norm_eps, params_dtype, device, core_attention.tp_size > 1
+        )
         shared: dict[str, Any] = {
             "fuse_wgrad_accumulation": fuse_wgrad_accumulation,
             "get_rng_state_tracker": get_rng_state_tracker,
             "bias": bias,
             "params_dtype": params_dtype,
             "device": device,
+            **parallel,
         }
+        first_mode, last_mode = ("column", "row") if set_parallel_mode else (None, None)
         norm = {
             "eps": layernorm_epsilon,
             "normalization": normalization,
             "zero_centered_gamma": zero_centered_gamma,
             "return_layernorm_output": return_layernorm_output,
         }
-        self._add_input_projections(fuse_qkv_params, norm, shared | {"init_method": init_method})
+        self._add_input_projections(
+            fuse_qkv_params, norm, shared | {"init_method": init_method, "parallel_mode": first_mode}
+        )
         self.core_attention = core_attention
         self.proj = Linear(
-            self.hidden_size_q, hidden_size, init_method=output_layer_init_method, return_bias=return_bias, **shared
+            self.hidden_size_q,
+            hidden_size,
+            init_method=output_layer_init_method,
+            return_bias=return_bias,
+            parallel_mode=last_mode,
+            **shared,
         )
 
     def _add_input_projections(self, is_fused: bool, norm: dict[str, Any], options: dict[str, Any]) -> None:
@@ -228,7 +248,9 @@ class MultiheadAttention(CompositeLayer):
     ) -> list[Tensor]:
         """Splits `projected` into parts of so many `heads`. Each of the first parts has a norm or None, and angles."""
         layout, channels = self.qkv_format, self.hidden_size_per_attention_head
-        groups = self.num_gqa_groups if self.qkv_weight_interleaved and len(heads) > 1 else 1
+        groups = (
+            self.core_attention.num_gqa_groups_per_partition if self.qkv_weight_interleaved and len(heads) > 1 else 1
+        )
         heads = [count // groups for count in heads]
         tokens = (projected.shape[0], 1) if layout == "thd" else projected.shape[:2]
         fused = projected.reshape(*tokens, groups, sum(heads), channels)
@@ -285,18 +307,20 @@ class MultiheadAttention(CompositeLayer):
             cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv = cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q
         x = self._check_input("hidden_states", hidden_states)
         freqs = _angle_pair(rotary_pos_emb)
-        where = None
-        if freqs:
-            where = self._positions(x, "cu_seqlens_q", cu_seqlens_q, cu_seqlens_q_padded, inference_params)
 
         projected = getattr(self, self._first_child)(x, is_first_microbatch)
         projected, *normalized = projected if self.return_layernorm_output else [projected]
-        heads, groups = self.num_attention_heads, self.num_gqa_groups
+        where = None
+        if freqs:
+            where = self._positions(projected, "cu_seqlens_q", cu_seqlens_q, cu_seqlens_q_padded, inference_params)
+        core = self.core_attention
+        heads, groups = core.num_attention_heads_per_partition, core.num_gqa_groups_per_partition
         if is_cross:
             [query] = self._heads(projected, [heads], [self.q_norm], freqs[:1], where)
             x = self._check_input("encoder_output", encoder_output)
-            where = self._positions(x, "cu_seqlens_kv", cu_seqlens_kv, cu_seqlens_kv_padded, None) if freqs else None
             projected = self.key_value(x, is_first_microbatch)
+            if freqs:
+                where = self._positions(projected, "cu_seqlens_kv", cu_seqlens_kv, cu_seqlens_kv_padded, None)
             key, value = self._heads(projected, [groups, groups], [self.k_norm], freqs[1:], where)
         else:
             query, key, value = self._heads(
@@ -304,7 +328,7 @@ class MultiheadAttention(CompositeLayer):
             )
         del projected  # its memory can serve the attention
 
-        context = self.core_attention(
+        context = core(
             query,
             key,
             value,

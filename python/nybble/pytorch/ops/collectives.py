@@ -2,52 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from nybble._arguments import check_type
-from nybble.errors import ShapeError
 from nybble.pytorch.ops._base import BasicOperation
+from nybble.pytorch.parallel.collectives import group_called
+from nybble.pytorch.parallel.differentiable import communicate
+from nybble.pytorch.parallel.split import Ranks
 
 Tensor = torch.Tensor
-Collective = Callable[[Tensor, Any], Tensor]
-
-
-def _all_reduce(x: Tensor, group: Any) -> Tensor:
-    total = x.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total, group=group)
-    return total
-
-
-def _all_gather(x: Tensor, group: Any) -> Tensor:
-    if x.ndim == 0:
-        raise ShapeError("AllGather: input has shape [], expected a first dimension")
-    whole = x.new_empty(len(x) * dist.get_world_size(group), *x.shape[1:])
-    dist.all_gather_into_tensor(whole, x.contiguous(), group)
-    return whole
-
-
-def _reduce_scatter(x: Tensor, group: Any) -> Tensor:
-    ranks = dist.get_world_size(group)
-    if x.ndim == 0 or len(x) % ranks:
-        raise ShapeError(f"ReduceScatter: input has shape {list(x.shape)}, expected rows for each of {ranks} ranks")
-    part = x.new_empty(len(x) // ranks, *x.shape[1:])
-    dist.reduce_scatter_tensor(part, x.contiguous(), group=group)
-    return part
-
-
-class _Communicate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Any, forward: Collective, backward: Collective | None) -> Tensor:
-        ctx.group, ctx.collective = group, backward
-        return forward(x, group)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return grad if ctx.collective is None else ctx.collective(grad, ctx.group), None, None, None
 
 
 class _Collective(BasicOperation):
@@ -55,13 +21,21 @@ class _Collective(BasicOperation):
         super().__init__()
         if process_group is not None:
             check_type("process_group", process_group, dist.ProcessGroup)
-        self.process_group = process_group
+        self._ranks = Ranks.of(type(self).__name__, process_group)
 
-    def _run(self, x: Tensor, forward: Collective, backward: Collective | None) -> Tensor:
+    @property
+    def process_group(self) -> Any:
+        return group_called(self._ranks.name) if self._ranks.name else None
+
+    def _run(self, x: Tensor, kind: str) -> Tensor:
         check_type("input", x, Tensor)
-        if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size(self.process_group) == 1:
+        if self._ranks.name:
+            name, size = self._ranks.name, self._ranks.size
+        elif dist.is_available() and dist.is_initialized():
+            name, size = dist.group.WORLD.group_name, dist.get_world_size()  # type: ignore[union-attr]
+        else:
             return x
-        return _Communicate.apply(x, self.process_group, forward, backward)  # type: ignore[no-any-return]
+        return x if size == 1 else communicate(x, kind, name, size)
 
 
 class AllReduce(_Collective):
@@ -74,18 +48,18 @@ class AllReduce(_Collective):
         super().__init__(process_group)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._run(input, _all_reduce, None)
+        return self._run(input, "all_reduce")
 
 
 class AllGather(_Collective):
     """Joins the ranks' inputs along dimension 0."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._run(input, _all_gather, _reduce_scatter)
+        return self._run(input, "all_gather")
 
 
 class ReduceScatter(_Collective):
     """Sums over the ranks, and gives each its share of dimension 0."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._run(input, _reduce_scatter, _all_gather)
+        return self._run(input, "reduce_scatter")

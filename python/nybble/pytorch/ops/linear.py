@@ -11,8 +11,9 @@ import torch
 from nybble._arguments import check_type, refuse_unless
 from nybble.errors import ArgumentError, ShapeError
 from nybble.pytorch import grouped_linear
-from nybble.pytorch.base import Device, LinearBase, check_one_rank, check_size, default_device
+from nybble.pytorch.base import Device, LinearBase, check_size, default_device
 from nybble.pytorch.ops._base import BasicOperation, FusedOperation, as_weights_type
+from nybble.pytorch.parallel.split import Ranks, check_mode
 
 Tensor = torch.Tensor
 
@@ -26,6 +27,8 @@ class BasicLinear(LinearBase, BasicOperation):
     """`x @ weight.T`, in low precision inside `te.autocast`. The weight starts as `torch.nn.Linear`'s does.
 
     Args:
+        tensor_parallel_mode, tensor_parallel_group: The `parallel_mode` and `tp_group` of `te.Linear`. With a mode, no
+            group means all ranks.
         rng_state_tracker_function: The `get_rng_state_tracker` of `te.Linear`.
         accumulate_into_main_grad: The `fuse_wgrad_accumulation` of `te.Linear`.
         userbuffers_options: A hint that changes no result, and does nothing.
@@ -48,10 +51,11 @@ class BasicLinear(LinearBase, BasicOperation):
         userbuffers_options: Any = None,
     ) -> None:
         super().__init__(dtype, device, rng_state_tracker_function, accumulate_into_main_grad, False, {})
-        _check_one_rank("BasicLinear", tensor_parallel_mode, tensor_parallel_group)
-        self.in_features = check_size("BasicLinear", "in_features", in_features)
-        self.out_features = check_size("BasicLinear", "out_features", out_features)
+        self.tensor_parallel_mode = mode = check_mode("BasicLinear", tensor_parallel_mode)
+        self._join(_group_for(mode is not None, tensor_parallel_group), 1, sequence_parallel)
+        self.in_features, self.out_features = self._own_features(mode, in_features, out_features)
         self._add_matrix("weight", (self.out_features, self.in_features), _as_in_pytorch)
+        self._share_out("", mode, ["weight"], [])
         self._finish({"": ["weight"]})
 
     def forward(self, input: Tensor) -> Tensor:
@@ -61,15 +65,15 @@ class BasicLinear(LinearBase, BasicOperation):
         return f"in_features={self.in_features}, out_features={self.out_features}"
 
 
-def _check_one_rank(owner: str, mode: str | None, group: Any) -> None:
-    """With a mode, no group means all ranks."""
-    if mode is not None and group is None and torch.distributed.is_available():
-        group = torch.distributed.group.WORLD
-    check_one_rank(owner, None if mode is None else group, parallel_mode=mode)
+def _group_for(is_parallel: bool, group: Any) -> Any:
+    """No group means all ranks."""
+    if is_parallel and group is None and torch.distributed.is_available():
+        return torch.distributed.group.WORLD
+    return group if is_parallel else None
 
 
 class Bias(BasicOperation):
-    """Adds `bias`, which starts at 0, along the last dimension."""
+    """Adds `bias`, which starts at 0, along the last dimension. With `tensor_parallel`, the ranks share it out."""
 
     def __init__(
         self,
@@ -81,9 +85,10 @@ class Bias(BasicOperation):
         tensor_parallel_group: Any = None,
     ) -> None:
         super().__init__()
-        _check_one_rank("Bias", "column" if tensor_parallel else None, tensor_parallel_group)
+        ranks = Ranks.of("Bias", _group_for(tensor_parallel, tensor_parallel_group))
+        size = ranks.share_of("Bias", "size", check_size("Bias", "size", size))
         device = default_device() if device is None else device
-        self.bias = torch.nn.Parameter(torch.zeros(check_size("Bias", "size", size), device=device, dtype=dtype))
+        self.bias = torch.nn.Parameter(torch.zeros(size, device=device, dtype=dtype))
 
     def reset_parameters(self) -> None:
         """Zeroes the bias, first creating it if it is on the meta device."""
@@ -106,7 +111,10 @@ class Linear(FusedOperation):
         super().__init__()
         self.basic_ops = torch.nn.ModuleList([BasicLinear(in_features, out_features, **options)])
         if bias:
-            self.basic_ops.append(Bias(out_features, device=options.get("device"), dtype=options.get("dtype")))
+            product: Any = self.basic_ops[0]
+            self.basic_ops.append(Bias(product.out_features, device=options.get("device"), dtype=options.get("dtype")))
+            if product.sequence_parallel and product.tensor_parallel_mode == "row":
+                vars(self.bias)["sequence_parallel"] = True
 
     @property
     def weight(self) -> Tensor:

@@ -59,7 +59,11 @@ def _run_linear(operations: Sequence[Any], index: int, x: Any, norm: Norm | None
         candidate = operations[index].bias
         if candidate.dtype == weight.dtype and candidate.shape == weight.shape[:1]:
             bias, index = candidate, index + 1
-    if _is(operations, index, Activation) and _is(operations, index + 1, BasicLinear):
+    if (
+        _is(operations, index, Activation)
+        and _is(operations, index + 1, BasicLinear)
+        and not operations[index + 1]._modes
+    ):
         function, is_interleaved = operations[index].function, operations[index].glu_interleave_size is not None
         is_odd = function.gated and weight.shape[0] % 2
         if not is_interleaved and not is_odd and operations[index + 1].weight.dtype == weight.dtype:

@@ -1,0 +1,1 @@
+"""Layers on many ranks: tensor, sequence and expert parallelism, shared amaxes, and FSDP2's quantized weights."""

@@ -1,0 +1,101 @@
+"""Delayed scaling on several ranks, which need not run the same layers."""
+
+import pytest
+import ranks
+import torch
+import torch.distributed as dist
+from layers import run
+from shared_layers import calls_of
+
+import nybble.pytorch as te
+from nybble import recipe
+
+pytestmark = pytest.mark.cpu_only
+DELAYED = recipe.DelayedScaling(amax_history_len=4)
+
+
+def amaxes(layer):
+    """Those of the input and the gradient that the scales stand for."""
+    scale = layer.state_dict()["delayed_scaling.scale"]
+    return [round(448 / float(scale[0]), 3), round(57344 / float(scale[2]), 3)]
+
+
+def step(layers, value):
+    with te.autocast(recipe=DELAYED):
+        outputs = [layer(torch.full((1, 8), float(value))) for layer in layers]
+    if outputs:
+        (value * sum(outputs)).sum().backward()
+
+
+def _if_asked(rank, size):
+    for reduce_amax, amax in ((True, size), (False, rank + 1)):
+        layer, x = te.Linear(8, 8), torch.full((1, 8), rank + 1.0)
+        run(layer, x, x, recipe.DelayedScaling(reduce_amax=reduce_amax))
+        assert amaxes(layer) == [amax, amax]
+
+    layers = {amax: te.Linear(8, 8) for amax in (1.0, 64.0)}
+    with te.autocast(recipe=DELAYED):
+        for amax in sorted(layers, reverse=rank == 1):
+            layers[amax](torch.full((1, 8), amax))
+    assert [amaxes(layer)[0] for layer in layers.values()] == [1, 64]
+
+
+def test_ranks_share_amaxes_if_asked():
+    ranks.run(2, _if_asked)
+
+
+def _skipping(rank, size):
+    always, skipped, idle = (te.Linear(8, 8) for _ in range(3))
+    step([always] if rank == size - 1 else [always, skipped], rank + 1)
+    assert (amaxes(always), amaxes(skipped)) == ([size] * 2, [size - 1] * 2)
+    assert "delayed_scaling.scale" not in idle.state_dict()
+
+    with calls_of("all_reduce") as reduce, calls_of("all_gather_single") as gather:
+        step([always, skipped] if rank == 1 else [always], 10 * (rank + 1))
+    assert (amaxes(always), amaxes(skipped)) == ([10 * size] * 2, [20, 20])
+    assert (reduce.call_count, gather.call_count) == (2, 0)  # one for each pass
+    return skipped.state_dict()["delayed_scaling.amax_history"][::2].tolist()
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_a_rank_may_skip_a_layer_even_on_the_first_step(size):
+    first, *others = ranks.run(size, _skipping)
+    assert others == [first] * (size - 1)
+
+
+def _idle(rank, size):
+    layer, mine = te.Linear(8, 8), rank != size - 1
+    step([layer] * mine, rank + 1)
+    assert amaxes(layer) == [size - 1, 57344]  # the gradient's waits, as one rank had no backward pass
+    with te.autocast(recipe=DELAYED):
+        layer(torch.ones(1, 8))
+    assert amaxes(layer) == [size - 1] * 2
+
+    layer = te.Linear(8, 8)
+    with te.autocast(recipe=DELAYED):
+        if mine:
+            layer(torch.full((1, 8), rank + 1.0)).sum().backward()
+    assert amaxes(layer) == [size - 1, 1]
+
+    if rank == 0:
+        with te.autocast(recipe=DELAYED), torch.no_grad():
+            layer(torch.ones(1, 8))
+    dist.barrier()
+
+
+def test_a_rank_may_run_no_layer_or_evaluate_alone():
+    ranks.run(3, _idle)
+
+
+def _other_layers(rank, size):
+    for is_before in (True, False):
+        extra = [te.Linear(8, 8) for _ in range(rank * is_before)]
+        first, second = te.Linear(8, 8), te.Linear(8, 8)
+        extra += [te.Linear(8, 8) for _ in range(rank * (not is_before))]
+        step([first, second], rank + 1)
+        assert amaxes(first) == amaxes(second) == [size] * 2
+
+
+def test_ranks_may_have_built_other_layers():
+    with ranks.Pool(2) as pool:  # its ranks are left with unequal counts
+        pool.run(_other_layers)

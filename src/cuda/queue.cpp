@@ -65,24 +65,32 @@ Queue::~Queue() {
   driver().cuCtxPopCurrent(&popped);
 }
 
+std::string Queue::architecture() const {
+  const jit::NvrtcVersion& compiler = jit::nvrtc_version();
+  if (driver().version / 1000 < compiler.major) {
+    throw DeviceError("the driver is for CUDA ", driver().version / 1000, ", but NVRTC at ", compiler.path, " is ",
+                      compiler.major, ".", compiler.minor, ": update the driver, or install a PyTorch built for it");
+  }
+  return jit::architecture_of(gpu_.capability);
+}
+
+void* Queue::load(const jit::Program& program, const std::string& symbol, int shared_bytes) const {
+  const jit::GpuCode code = jit::compile_for_gpu(program, {architecture()});
+  void* module = nullptr;
+  void* function = nullptr;
+  NYBBLE_CU(cuModuleLoadData, &module, code.image.data());
+  NYBBLE_CU(cuModuleGetFunction, &function, module, symbol.c_str());
+  NYBBLE_CU(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes);
+  return function;
+}
+
 void* Queue::kernel(const char* name, const char* type, std::span<const int> fields, int shared_bytes) const {
   std::string key(name);
   key.append(reinterpret_cast<const char*>(fields.data()), fields.size_bytes());
   const std::scoped_lock lock(gpu_.mutex);
   void*& kernel = gpu_.kernels[std::move(key)];
   if (kernel == nullptr) {
-    const jit::NvrtcVersion& compiler = jit::nvrtc_version();
-    if (driver().version / 1000 < compiler.major) {
-      throw DeviceError("the driver is for CUDA ", driver().version / 1000, ", but NVRTC at ", compiler.path, " is ",
-                        compiler.major, ".", compiler.minor, ": update the driver, or install a PyTorch built for it");
-    }
-    const std::string image = jit::compile(source_of(name, type, fields), gpu_.capability);
-    void* module = nullptr;
-    void* function = nullptr;
-    NYBBLE_CU(cuModuleLoadData, &module, image.data());
-    NYBBLE_CU(cuModuleGetFunction, &function, module, (std::string("nybble_") + name).c_str());
-    NYBBLE_CU(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes);
-    kernel = function;
+    kernel = load({.source = source_of(name, type, fields)}, std::string("nybble_") + name, shared_bytes);
   }
   return kernel;
 }

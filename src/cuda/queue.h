@@ -11,6 +11,10 @@
 #include "cuda/kernels/arguments.h"
 #include "nybble/context.h"
 
+namespace nybble::jit {
+struct Program;
+}
+
 namespace nybble::cuda {
 
 /// What nybble keeps for each GPU, for the life of the process.
@@ -48,6 +52,13 @@ class Queue {
     launch(config, ceil_div(threads, kThreads), arguments);
   }
 
+  /// For generated source: compiles and loads an `extern "C"` kernel. The caller keeps it, for this GPU alone.
+  [[nodiscard]] void* load(const jit::Program& program, const std::string& symbol, int shared_bytes = 0) const;
+  /// Launches blocks of `kThreads` threads of a loaded kernel that takes one argument.
+  void launch(void* kernel, Index blocks, const void* arguments, int shared_bytes) const;
+  /// What NVRTC should compile for. Throws DeviceError if the driver could not load that.
+  [[nodiscard]] std::string architecture() const;
+
   void zero(const TensorView& x) const;
   /// Waits for the stream. Never part of a training step.
   void read_back(void* host, const void* device, std::size_t bytes) const;
@@ -59,7 +70,6 @@ class Queue {
 
  private:
   [[nodiscard]] void* kernel(const char* name, const char* type, std::span<const int> fields, int shared_bytes) const;
-  void launch(void* kernel, Index blocks, const void* arguments, int shared_bytes) const;
 
   const Context& ctx_;
   Gpu& gpu_;

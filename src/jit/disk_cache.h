@@ -7,6 +7,9 @@
 
 namespace nybble::jit {
 
+/// Sixteen hexadecimal digits.
+std::string digest(std::string_view text);
+
 /// NYBBLE_CACHE_DIR, or else `nybble` in the user's cache folder. Empty if there is neither.
 std::filesystem::path cache_folder();
 
@@ -14,7 +17,8 @@ std::filesystem::path cache_folder();
 /// damaged, foreign or another user's is never returned.
 std::optional<std::string> load_cached(const std::string& key);
 
-/// Writes under another name and then renames, so that no reader sees half an entry.
+/// Writes under another name and then renames, so that no reader sees half an entry. Then removes the least recently
+/// used entries until the rest fit NYBBLE_CACHE_BYTES, by default 1 GiB.
 void store_cached(const std::string& key, const std::string& value);
 
 }  // namespace nybble::jit

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <memory>
 
-#include "jit/disk_cache.h"
 #include "jit/shared_library.h"
+#include "jit/system.h"
 
 namespace nybble::jit {
 namespace {
@@ -26,6 +26,10 @@ struct Nvrtc {
   int (*nvrtcGetCUBIN)(void* program, char* cubin);
   int (*nvrtcGetPTXSize)(void* program, std::size_t* size);
   int (*nvrtcGetPTX)(void* program, char* ptx);
+  int (*nvrtcGetLTOIRSize)(void* program, std::size_t* size);
+  int (*nvrtcGetLTOIR)(void* program, char* code);
+  int (*nvrtcAddNameExpression)(void* program, const char* expression);
+  int (*nvrtcGetLoweredName)(void* program, const char* expression, const char** name);
   const char* (*nvrtcGetErrorString)(int status);
   // NOLINTEND(readability-identifier-naming)
 
@@ -49,6 +53,10 @@ struct Nvrtc {
     NYBBLE_BIND(nvrtcGetCUBIN);
     NYBBLE_BIND(nvrtcGetPTXSize);
     NYBBLE_BIND(nvrtcGetPTX);
+    NYBBLE_BIND(nvrtcGetLTOIRSize);
+    NYBBLE_BIND(nvrtcGetLTOIR);
+    NYBBLE_BIND(nvrtcAddNameExpression);
+    NYBBLE_BIND(nvrtcGetLoweredName);
     NYBBLE_BIND(nvrtcGetErrorString);
 #undef NYBBLE_BIND
     version.path = library.path();
@@ -78,7 +86,9 @@ struct Nvrtc {
     std::size_t size = 0;
     check(get_size(program, &size));
     std::string bytes(size, '\0');
-    check(get(program, bytes.data()));
+    if (size != 0) {
+      check(get(program, bytes.data()));
+    }
     return bytes;
   }
 };
@@ -88,8 +98,110 @@ const Nvrtc& nvrtc() {
   return library;
 }
 
+std::vector<std::string> options_of(const Program& program, const GpuTarget& target) {
+  std::vector<std::string> options = {"--gpu-architecture=" + target.architecture,
+                                      "--std=c++20",
+                                      "--fmad=false",
+                                      "--ftz=false",
+                                      "--prec-div=true",
+                                      "--prec-sqrt=true",
+                                      "-default-device"};
+  if (program.debug || program.lineinfo) {
+    options.emplace_back(program.debug ? "--device-debug" : "--generate-line-info");
+  }
+  if (target.linkage != Linkage::kWhole) {
+    options.emplace_back(target.linkage == Linkage::kLto ? "-dlto" : "--relocatable-device-code=true");
+  }
+  for (const auto* folders : {&program.include_dirs, &target.toolkit_dirs}) {
+    for (const std::string& folder : *folders) {
+      options.push_back("--include-path=" + folder);
+    }
+  }
+  options.insert(options.end(), program.flags.begin(), program.flags.end());
+  return options;
+}
+
+void* create(const Program& program) {
+  std::string source;
+  for (const std::string& prelude : program.preludes) {
+    source += "#include \"" + prelude + "\"\n";
+  }
+  source += line_directive(1, program.path.empty() ? "kernel.cu" : program.path) + program.source;
+  std::vector<const char*> names;
+  std::vector<const char*> texts;
+  for (const Header& header : kEmbeddedHeaders.headers) {
+    names.push_back(header.name);
+    texts.push_back(header.text);
+  }
+  for (const NamedText& header : program.headers) {
+    names.push_back(header.name.c_str());
+    texts.push_back(header.text.c_str());
+  }
+  // NVRTC looks for includes beside this name, which must not be in the working directory: the cache would not know.
+  constexpr const char* kName = "/nybble/kernel.cu";
+  void* handle = nullptr;
+  nvrtc().check(nvrtc().nvrtcCreateProgram(&handle, source.c_str(), kName, static_cast<int>(names.size()), texts.data(),
+                                           names.data()));
+  return handle;
+}
+
+/// The image, the PTX, the log, and then the symbols.
+std::vector<std::string> run_compiler(const Program& program, const GpuTarget& target) {
+  const Nvrtc& api = nvrtc();
+  void* handle = create(program);
+  const std::unique_ptr<void*, decltype(api.nvrtcDestroyProgram)> cleanup(&handle, api.nvrtcDestroyProgram);
+  for (const std::string& name : target.names) {
+    api.check(api.nvrtcAddNameExpression(handle, name.c_str()));
+  }
+  const std::vector<std::string> options = options_of(program, target);
+  const int status = api.nvrtcCompileProgram(handle, static_cast<int>(options.size()), c_strings(options).data());
+  const auto text = [&](auto size, auto get) {
+    return std::string(api.read(handle, size, get).c_str());
+  };  // NOLINT(*-cstr)
+  const std::string log = text(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog);
+  if (status != 0) {
+    throw CompileError("cannot compile for ", target.architecture, " (", api.nvrtcGetErrorString(status), "):\n", log);
+  }
+  const bool is_virtual = target.architecture.starts_with("compute_");
+  const bool is_lto = target.linkage == Linkage::kLto;
+  std::vector<std::string> fields = {is_lto       ? api.read(handle, api.nvrtcGetLTOIRSize, api.nvrtcGetLTOIR)
+                                     : is_virtual ? api.read(handle, api.nvrtcGetPTXSize, api.nvrtcGetPTX)
+                                                  : api.read(handle, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN),
+                                     target.keep_ptx && !is_lto ? text(api.nvrtcGetPTXSize, api.nvrtcGetPTX) : "", log};
+  for (const std::string& name : target.names) {
+    const char* symbol = nullptr;
+    api.check(api.nvrtcGetLoweredName(handle, name.c_str(), &symbol));
+    fields.emplace_back(symbol);
+  }
+  return fields;
+}
+
+std::optional<std::string> key_of(const Program& program, const GpuTarget& target) {
+  const std::optional<std::string> inputs = fingerprint(program);
+  if (!inputs) {
+    return std::nullopt;
+  }
+  const NvrtcVersion& version = nvrtc_version();
+  std::ostringstream key;
+  key << *inputs << "NVRTC " << version.major << "." << version.minor << " " << stamp_of(version.path) << " "
+      << target.keep_ptx << "\n";
+  for (const std::string& folder : target.toolkit_dirs) {  // an installer that replaces headers changes their folder
+    key << stamp_of(folder) << "\n";
+  }
+  for (const std::vector<std::string>& words : {options_of(program, target), target.names}) {
+    for (const std::string& word : words) {
+      key << word << "\n";
+    }
+  }
+  return key.str();
+}
+
+}  // namespace
+
+const NvrtcVersion& nvrtc_version() { return nvrtc().version; }
+
 // A driver loads a cubin from a newer compiler of its major version, but would refuse that compiler's PTX.
-std::string architecture(int capability) {
+std::string architecture_of(int capability) {
   const std::vector<int>& known = nvrtc().capabilities;
   if (std::ranges::find(known, capability) != known.end()) {
     return "sm_" + std::to_string(capability) + (capability >= 90 ? "a" : "");
@@ -101,49 +213,11 @@ std::string architecture(int capability) {
   return "compute_" + std::to_string(newest_below);
 }
 
-std::string run_compiler(const std::string& source, const std::vector<const char*>& options, bool to_ptx) {
-  const Nvrtc& api = nvrtc();
-  std::vector<const char*> names;
-  std::vector<const char*> texts;
-  for (const Header& header : kEmbeddedHeaders.headers) {
-    names.push_back(header.name);
-    texts.push_back(header.text);
-  }
-  void* program = nullptr;
-  api.check(api.nvrtcCreateProgram(&program, source.c_str(), "kernel.cu", static_cast<int>(names.size()), texts.data(),
-                                   names.data()));
-  const std::unique_ptr<void*, decltype(api.nvrtcDestroyProgram)> cleanup(&program, api.nvrtcDestroyProgram);
-  if (const int status = api.nvrtcCompileProgram(program, static_cast<int>(options.size()), options.data());
-      status != 0) {
-    throw DeviceError("NVRTC failed: ", api.nvrtcGetErrorString(status), "\n",
-                      api.read(program, api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog).c_str(), source);
-  }
-  return to_ptx ? api.read(program, api.nvrtcGetPTXSize, api.nvrtcGetPTX)
-                : api.read(program, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN);
-}
-
-}  // namespace
-
-const NvrtcVersion& nvrtc_version() { return nvrtc().version; }
-
-std::string compile(const std::string& source, int capability) {
-  const std::string target = "--gpu-architecture=" + architecture(capability);
-  const std::vector<const char*> options = {target.c_str(),    "--std=c++20",      "--fmad=false",   "--ftz=false",
-                                            "--prec-div=true", "--prec-sqrt=true", "-default-device"};
-  std::ostringstream key;
-  const NvrtcVersion& version = nvrtc_version();
-  key << "nybble " NYBBLE_VERSION " " << kEmbeddedHeaders.digest << "\nNVRTC " << version.major << "." << version.minor
-      << " " << version.path << "\n";
-  for (const char* option : options) {
-    key << option << "\n";
-  }
-  key << source;
-  if (std::optional<std::string> cached = load_cached(key.str())) {
-    return *std::move(cached);
-  }
-  std::string image = run_compiler(source, options, target.find("compute_") != std::string::npos);
-  store_cached(key.str(), image);
-  return image;
+GpuCode compile_for_gpu(const Program& program, const GpuTarget& target) {
+  std::vector<std::string> fields =
+      cached([&] { return key_of(program, target); }, [&] { return run_compiler(program, target); });
+  return {
+      std::move(fields.at(0)), std::move(fields.at(1)), std::move(fields.at(2)), {fields.begin() + 3, fields.end()}};
 }
 
 }  // namespace nybble::jit

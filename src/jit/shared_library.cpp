@@ -9,7 +9,7 @@ namespace nybble::jit {
 namespace {
 
 std::mutex folders_mutex;
-std::vector<std::string> library_folders;
+std::vector<std::string> chosen_folders;
 
 void* open(const std::string& path, int flags = 0) { return dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | flags); }
 
@@ -25,8 +25,7 @@ void* search(const std::vector<std::string>& names) {
     }
   };
   attempt("", RTLD_NOLOAD);
-  const std::scoped_lock lock(folders_mutex);
-  for (const std::string& folder : library_folders) {
+  for (const std::string& folder : library_folders()) {
     attempt(folder + "/", 0);
   }
   attempt("", 0);
@@ -37,7 +36,12 @@ void* search(const std::vector<std::string>& names) {
 
 void set_library_folders(std::vector<std::string> folders) {
   const std::scoped_lock lock(folders_mutex);
-  library_folders = std::move(folders);
+  chosen_folders = std::move(folders);
+}
+
+std::vector<std::string> library_folders() {
+  const std::scoped_lock lock(folders_mutex);
+  return chosen_folders;
 }
 
 SharedLibrary::SharedLibrary(const std::vector<std::string>& names, std::string advice)

@@ -9,6 +9,7 @@
 namespace nybble::jit {
 
 void set_library_folders(std::vector<std::string> folders);
+std::vector<std::string> library_folders();
 
 /// Never closed, since its functions may be called until the process ends.
 class SharedLibrary {

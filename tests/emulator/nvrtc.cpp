@@ -127,6 +127,22 @@ EXPORT int nvrtcGetCUBIN(void* handle, char* cubin) {
   return 0;
 }
 
+EXPORT int nvrtcGetLTOIRSize(void* handle, std::size_t* size) {
+  return REAL(nvrtcGetLTOIRSize)(static_cast<Program*>(handle)->real, size);
+}
+
+EXPORT int nvrtcGetLTOIR(void* handle, char* code) {
+  return REAL(nvrtcGetLTOIR)(static_cast<Program*>(handle)->real, code);
+}
+
+EXPORT int nvrtcAddNameExpression(void* handle, const char* expression) {
+  return REAL(nvrtcAddNameExpression)(static_cast<Program*>(handle)->real, expression);
+}
+
+EXPORT int nvrtcGetLoweredName(void* handle, const char* expression, const char** name) {
+  return REAL(nvrtcGetLoweredName)(static_cast<Program*>(handle)->real, expression, name);
+}
+
 EXPORT int nvrtcGetPTXSize(void* handle, std::size_t* size) { return nvrtcGetCUBINSize(handle, size); }
 EXPORT int nvrtcGetPTX(void* handle, char* ptx) { return nvrtcGetCUBIN(handle, ptx); }
 

@@ -107,7 +107,7 @@ def test_kernels_compile_for_amd(gpu, chip, tmp_path):
     newest = max(EMULATOR.parent.glob("kernels/[0-9]*"), key=lambda folder: len(list(folder.glob("*.cu"))))
     by_kernel = {}
     for source in sorted(newest.glob("*.cu")):
-        by_kernel.setdefault(source.read_text().partition("\n")[0], []).append(source)
+        by_kernel.setdefault(source.read_text().splitlines()[1], []).append(source)
     flags = f"-x hip -std=c++20 -O2 --cuda-device-only --no-gpu-bundle-output -nogpulib -nogpuinc --offload-arch={chip}"
 
     for source in (source for sources in by_kernel.values() for source in sources[:8]):

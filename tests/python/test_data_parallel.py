@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import nybble
 import nybble.pytorch as te
@@ -132,7 +133,7 @@ def test_meta_models_mixed_precision_and_replicas():
 
 def _stored(rank, size):
     for chosen in every_precision()[1:]:
-        with te.quantized_model_init(recipe=chosen):
+        with te.quantized_model_init(recipe=chosen, preserve_high_precision_init_val=True):
             torch.manual_seed(rank)
             replicated = DistributedDataParallel(torch.nn.Sequential(te.LayerNormMLP(32, 10), te.Linear(32, 2)))
         whole, model = copy.deepcopy(replicated.module), sharded(copy.deepcopy(replicated.module), chosen)
@@ -168,27 +169,61 @@ def test_sharding_changes_no_update_of_a_fused_optimizer():
     ranks.run(2, _optimizers)
 
 
-def _resumable(rank, size, folder, chosen, resumes):
-    model = sharded(network(), chosen)
+def with_fsdp(chosen):
+    return sharded(network(), chosen)
+
+
+def with_stored_weights(chosen):
+    with te.quantized_model_init(recipe=chosen):
+        return DistributedDataParallel(network())
+
+
+def with_shared_layers(_):
+    shared = {"tp_group": dist.group.WORLD, "set_parallel_mode": True}
+    fused = {"fuse_qkv_params": True, "qkv_weight_interleaved": False, "activation": "swiglu", "bias": False}
+    block = te.TransformerLayer(32, 24, 12, hidden_dropout=0, attention_dropout=0, kv_channels=4, **fused, **shared)
+    return torch.nn.Sequential(torch.nn.Unflatten(0, (8, 2)), block, torch.nn.Flatten(0, 1), te.Linear(32, 2))
+
+
+def _resumable(rank, size, folder, build, chosen, resumes):
+    model = build(chosen)
     optimizer = adam(model)
-    if resumes:
-        te.create_scales(model, chosen)
-    else:
+    if not resumes:
         train(model, optimizer, chosen, range(3))
+    elif chosen is not None:
+        te.create_scales(model, chosen)
     state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    with te.as_dtensors(state, model):
+        (dcp.load if resumes else dcp.save)(state, checkpoint_id=folder)
     if resumes:
-        dcp.load(state, checkpoint_id=folder)
-        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
-    else:
-        dcp.save(state, checkpoint_id=folder)
+        inner = getattr(model, "module", model)  # PyTorch adds DDP's prefix only to parameters and buffers
+        set_state_dict(inner, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
     return train(model, optimizer, chosen, range(3, 6)).tolist()
 
 
 @pytest.mark.parametrize(
-    "chosen", [recipe.DelayedScaling(amax_history_len=4), recipe.Float8BlockScaling()], ids=["delayed", "blocks"]
+    ("build", "name"),
+    [(with_fsdp, "fp8_delayed"), (with_fsdp, "fp8_block"), (with_stored_weights, "mxfp8"), (with_shared_layers, None)],
 )
-def test_a_distributed_checkpoint_resumes_on_any_number_of_ranks(tmp_path, chosen):
-    expected = ranks.run(3, _resumable, tmp_path, chosen, False)[0]
-    assert ranks.run(3, _resumable, tmp_path, chosen, True)[0] == expected
+def test_a_distributed_checkpoint_resumes_on_any_number_of_ranks(tmp_path, build, name):
+    arguments = tmp_path, build, name and recipe.RECIPES[name]()
+    expected = ranks.run(3, _resumable, *arguments, False)[0]
+    assert ranks.run(3, _resumable, *arguments, True)[0] == expected
     for size in (2, 4):
-        assert ranks.run(size, _resumable, tmp_path, chosen, True)[0] == pytest.approx(expected, rel=1e-4)
+        assert ranks.run(size, _resumable, *arguments, True)[0] == pytest.approx(expected, rel=1e-4)
+
+
+def _two_dimensions(rank, size):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    chosen, group = recipe.MXFP8BlockScaling(), mesh.get_group("tensor")
+    layer = te.LayerNormMLP(32, 64, tp_group=group, set_parallel_mode=True, sequence_parallel=True)
+    model, x = sharded(torch.nn.Sequential(copy.deepcopy(layer)), chosen, mesh["data"]), torch.randn(32, 32)
+    with precision(chosen):
+        outputs = checkpoint(model, x, use_reentrant=False), layer(x)
+    assert_same(*outputs)
+    sum(outputs).sum().backward()
+    assert_same(model[0].fc2_weight.grad.full_tensor(), layer.fc2_weight.grad)
+
+
+def test_fsdp_gathers_the_shards_of_parallel_layers():
+    ranks.run(4, _two_dimensions)

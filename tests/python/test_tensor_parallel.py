@@ -96,6 +96,23 @@ def test_tokens_are_gathered_quantized():
     assert ranks.run(2, _gathered_bytes)[0] == [3 * 2, 3 * 1, round(4 * 33 / 32, 2), 4 * 9 / 16]
 
 
+def _noise(rank, size):
+    whole, parallel, split = linears(size, "row", True, 32)
+    x = tokens(32 * size, whole.in_features)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_matches(whole, parallel, x, split, recipe.Float8CurrentScaling(), tolerance=0.01)
+    assert_matches(whole, parallel, x, split, recipe.NVFP4BlockScaling(), tolerance=0.3)
+
+    x = torch.ones(32 * size, 32, requires_grad=True)
+    with precision(recipe.NVFP4BlockScaling()):
+        parallel(x).backward(torch.randn(32, 48))  # every rank has the same seed and the same gradient
+    assert not torch.equal(*x.grad.chunk(2))
+
+
+def test_autocast_holds_and_each_rank_rounds_with_its_own_bits():
+    ranks.run(2, _noise)
+
+
 def _poison(rank, size):
     for chosen in every_precision():
         _, parallel, _ = linears(size, "column", True)

@@ -48,6 +48,8 @@ class Store:
     Attributes:
         initial: Under `preserve_high_precision_init_val`, the values before quantization, until they are cleared.
         initial_amax: The least amax by which the first values are scaled.
+        is_rewritten: Whether an operation has written since. DDP's broadcast does, and leaves other ranks' `initial`
+            unlike rank 0's, so no rank may start from its own.
     """
 
     codes: Tensor
@@ -58,6 +60,7 @@ class Store:
     preserves_initial: bool = False
     initial: Tensor | None = None
     initial_amax: float = 0.0
+    is_rewritten: bool = False
 
     @classmethod
     def zeros(cls, key: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Store:

@@ -355,6 +355,7 @@ def _write(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     result = func(*plain_args, **plain_kwargs)
     for store, new_values in values.items():
         store.quantize(new_values)
+        store.is_rewritten = True
     if not targets or result is None:
         return result
     return written[0] if len(func._schema.returns) == 1 else tuple(written)

@@ -73,6 +73,7 @@ class TransformerEngineBaseModule(QuantizingModule, ExtraStateModule):
         self._ranks = Ranks()
         self._modes: dict[str, str] = {}  # of the products that ranks share, by prefix
         self._partitions: dict[str, int] = {}  # by parameter: the dimension that ranks share out
+        self._sections: dict[str, list[int]] = {}  # by parameter: its rows from each of several matrices
         self.sequence_parallel = self.save_original_input = False  # Megatron-LM reads the one and sets the other
         self.get_rng_state_tracker: Callable[[], Any] | None = None
         self.rng_tracker_name: str | None = None

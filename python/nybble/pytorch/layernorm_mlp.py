@@ -86,6 +86,7 @@ class LayerNormMLP(LinearBase):
             self._share_out("fc1_", "column", ["fc1_weight"], ["fc1_bias"])
             self._share_out("fc2_", "row", ["fc2_weight"], ["fc2_bias"])
         fc1_rows = width * (2 if nonlinearity(activation, activation_params).gated else 1)
+        self._sections = {name: [width] * 2 for name in ("fc1_weight", "fc1_bias") if fc1_rows != width}
         self._add_norm(self.hidden_size, normalization, eps, zero_centered_gamma)
         self._add_matrix("fc1_weight", (fc1_rows, self.hidden_size), init_method)
         self._add_vector("fc1_bias", fc1_rows, present=bias)

@@ -110,6 +110,7 @@ def initialise(weight: Tensor, method: Callable[[Tensor], object]) -> None:
 
 def _start_from(weight: QuantizedTensor, values: Tensor) -> None:
     weight.quantize_(values)
+    weight._store.is_rewritten = False
     if weight._store.initial_amax:
         weight.codes.copy_(weight._store.initial_codes(values))
     if weight._store.preserves_initial and not values.is_meta:

@@ -202,7 +202,10 @@ class MultiheadAttention(CompositeLayer):
         def projection(parts: dict[str, int], is_split: bool, has_norm: bool) -> torch.nn.Module:
             kind, extra = (LayerNormLinear, norm) if has_norm else (Linear, {})
             split = parts if is_split else None
-            return kind(self.hidden_size, sum(parts.values()), parameters_split=split, **extra, **options)
+            layer = kind(self.hidden_size, sum(parts.values()), parameters_split=split, **extra, **options)
+            if not (is_split or self.qkv_weight_interleaved):
+                layer._sections = {name: [n // layer.tp_size for n in parts.values()] for name in layer._partitions}
+            return layer
 
         query, key_value = {"query": self.hidden_size_q}, {"key": self.hidden_size_kv, "value": self.hidden_size_kv}
         has_norm = self.input_layernorm

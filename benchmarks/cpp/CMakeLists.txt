@@ -1,3 +1,11 @@
 add_executable(nybble_benchmark benchmark.cpp)
 target_link_libraries(nybble_benchmark PRIVATE nybble::nybble)
 target_compile_options(nybble_benchmark PRIVATE ${nybble_warnings})
+
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI QUIET COMPONENTS CXX)
+if(MPI_CXX_FOUND)
+  add_executable(nybble_collectives collectives.cpp)
+  target_link_libraries(nybble_collectives PRIVATE nybble::nybble MPI::MPI_CXX)
+  target_compile_options(nybble_collectives PRIVATE ${nybble_warnings})
+endif()

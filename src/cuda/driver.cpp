@@ -14,7 +14,7 @@ Driver::Driver() {
   library.bind(get_address, "cuGetProcAddress_v2");
   path = library.path();
 #define NYBBLE_BIND(name, ...)                                                                              \
-  if (get_address(#name, reinterpret_cast<void**>(&(name)), 12000, 0, nullptr) != 0 || (name) == nullptr) { \
+  if (get_address(#name, reinterpret_cast<void**>(&(name)), 12010, 0, nullptr) != 0 || (name) == nullptr) { \
     throw DeviceError("the driver at ", path, " lacks " #name ": ", kAdvice);                               \
   }
   NYBBLE_DRIVER_FUNCTIONS(NYBBLE_BIND)

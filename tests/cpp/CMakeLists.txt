@@ -18,3 +18,15 @@ if(NOT CMAKE_CROSSCOMPILING)
                    -DCOMPILER=${CMAKE_CXX_COMPILER} "-DFLAGS=${CMAKE_CXX_FLAGS}"
                    -P ${CMAKE_CURRENT_SOURCE_DIR}/installed_package.cmake)
 endif()
+
+# `--target race` runs the collectives under ThreadSanitizer. Only what touches shared memory is compiled again.
+file(GLOB race_sources ${PROJECT_SOURCE_DIR}/src/comm/*.cpp ${PROJECT_SOURCE_DIR}/src/cpu/relay*.cpp)
+add_executable(nybble_race EXCLUDE_FROM_ALL communicator_test.cpp ${race_sources}
+               "$<FILTER:$<TARGET_OBJECTS:nybble>,EXCLUDE,/src/(comm/[a-z_]+|cpu/relay[a-z_]*)[.]cpp>")
+target_compile_features(nybble_race PRIVATE cxx_std_20)
+target_include_directories(nybble_race PRIVATE $<TARGET_PROPERTY:nybble,INCLUDE_DIRECTORIES>)
+target_compile_options(nybble_race PRIVATE -O1 -g1 -fsanitize=thread -ffp-contract=off -fno-strict-aliasing -w)
+target_link_options(nybble_race PRIVATE -fsanitize=thread)
+target_link_libraries(nybble_race PRIVATE nybble_highway OpenMP::OpenMP_CXX GTest::gtest_main ${CMAKE_DL_LIBS})
+set_target_properties(nybble_race PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+add_custom_target(race nybble_race USES_TERMINAL)

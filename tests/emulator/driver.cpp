@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "emulator.h"
+#include "sharing.h"
 
 namespace {
 
@@ -81,11 +82,6 @@ int give(T* out, T value) {
   return 0;
 }
 
-template <class Lambda>
-void* address(Lambda function) {
-  return reinterpret_cast<void*>(+function);
-}
-
 const std::map<std::string, void*>& functions() {
   static const std::map<std::string, void*> table = {
       {"cuInit", address([](unsigned) { return 0; })},
@@ -100,6 +96,9 @@ const std::map<std::string, void*>& functions() {
       {"cuDeviceGetName",
        address([](char* name, int length, int) { return std::snprintf(name, length, "Emulated") < 0 ? 1 : 0; })},
       {"cuDeviceGetAttribute", address([](int* value, int attribute, int device) {
+         if (attribute == 132) {  // multicast
+           return give<int>(value, capabilities.at(device) == 90 || capabilities.at(device) == 100);
+         }
          return give(value, attribute == 75 ? capabilities.at(device) / 10 : capabilities.at(device) % 10);
        })},
       {"cuDevicePrimaryCtxRetain",
@@ -125,7 +124,8 @@ const std::map<std::string, void*>& functions() {
        })},
       {"cuLaunchKernel", address(launch)},
       {"cuMemAlloc", address([](void** data, std::size_t bytes) {
-         return allocate(data, bytes, std::bit_cast<void*>(counter("stream")));
+         return on_stream("allocations", std::bit_cast<void*>(counter("stream")),
+                          [&] { *data = allocate_shareable(bytes); });
        })},
       {"cuMemAllocAsync", address(allocate)},
       {"cuMemFreeAsync",
@@ -135,6 +135,11 @@ const std::map<std::string, void*>& functions() {
        })},
       {"cuMemcpyHtoDAsync", address(copy)},
       {"cuMemcpyDtoHAsync", address(copy)},
+      {"cuMemcpyDtoDAsync", address(copy)},
+      {"cuEventCreate", address([](void** event, unsigned) { return give<void*>(event, &capabilities); })},
+      {"cuEventRecord", address([](void*, void* stream) { return on_stream("records", stream, [] {}); })},
+      {"cuStreamWaitEvent",
+       address([](void* stream, void*, unsigned) { return on_stream("event waits", stream, [] {}); })},
       {"cuStreamSynchronize", address([](void* stream) { return on_stream("waits", stream, [] {}); })},
   };
   return table;
@@ -161,6 +166,10 @@ EXPORT long long* emulator_counter(const char* name) {
 // NOLINTNEXTLINE(readability-identifier-naming)
 EXPORT int cuGetProcAddress_v2(const char* name, void** function, int /*version*/, std::uint64_t /*flags*/,
                                int* /*status*/) {
-  const auto found = functions().find(name);
-  return found != functions().end() ? give(function, found->second) : kNotFound;
+  for (const auto* table : {&functions(), &sharing_functions()}) {
+    if (const auto found = table->find(name); found != table->end()) {
+      return give(function, found->second);
+    }
+  }
+  return kNotFound;
 }

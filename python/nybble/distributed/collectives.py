@@ -1,88 +1,140 @@
-"""The collectives. None records gradients. `scheme` is the wire format, and None sends values as they are."""
+"""The collectives. With `R(x)` for quantizing the flattened tensor under `scheme` and dequantizing it,
+
+    all_reduce = cast(R(R(x_0) + R(x_1) + ... + R(x_last)))
+
+with float32 sums in rank order. Every rank gets the same bits, whatever the algorithm and the transport. They take
+PyTorch tensors and NumPy arrays of any strides, record no gradient, and on a CPU are complete when they return.
+"""
 
 from __future__ import annotations
 
-import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
-from nybble.ops import quantize
+from nybble._arguments import Array, check_integer
+from nybble.distributed._calls import call, prepare
+from nybble.distributed._elements import as_tensor
+from nybble.distributed.communicator import Communicator, communicator_of, process_group
+from nybble.errors import ArgumentTypeError, ShapeError
 from nybble.schemes import Scheme
 
-_COMBINE: dict[str, Any] = {"sum": torch.add, "avg": torch.add, "max": torch.maximum, "min": torch.minimum}
 
+def all_reduce(
+    t: Array,
+    scheme: str | Scheme | None = None,
+    group: Any = None,
+    op: str = "sum",
+    accumulate: object = "float32",
+    algorithm: str | None = None,
+    *,
+    out: Array | None = None,
+    format: str | None = None,
+    seed: int | None = None,
+) -> Array:
+    """Reduces `t` over the ranks, in place unless `out` is given, and returns the result.
 
-def _rounded(x: torch.Tensor, scheme: str | Scheme | None) -> torch.Tensor:
-    flat = x.detach().reshape(-1)
-    return flat if scheme is None or not flat.numel() else quantize(flat, scheme).dequantize()
-
-
-def _exchange(parts: Sequence[torch.Tensor], counts: Sequence[int], group: Any) -> list[torch.Tensor]:
-    sent = torch.cat(list(parts))
-    received = sent.new_empty(sum(counts))
-    sizes = [count * sent.itemsize for count in counts]
-    dist.all_to_all_single(received.view(torch.uint8), sent.view(torch.uint8), sizes, [p.nbytes for p in parts], group)
-    return list(received.split(list(counts)))
-
-
-def _reduce(parts: Sequence[torch.Tensor], op: str, group: Any) -> torch.Tensor:
-    terms = _exchange(parts, [len(parts[0])] * len(parts), group)
-    total: torch.Tensor = functools.reduce(_COMBINE[op], [term.float() for term in terms])
-    return total / len(parts) if op == "avg" else total
-
-
-def _fill(out: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    out.detach().copy_(values.view(out.shape))
+    Args:
+        t: float32, bfloat16, float16 or FP8.
+        scheme: The wire format. None sends the elements as they are.
+        group: A process group, by default the whole world, or a `Communicator`.
+        op: "sum", "avg", "max" or "min". "avg" divides before the outer `R`.
+        accumulate: "float32", or "float16" to round every term and every partial sum to that.
+        algorithm: "one_shot" or "two_shot". None chooses by size.
+        format: Says that a uint8 tensor holds the codes of this FP8 format, such as "e4m3b15".
+        seed: Of stochastic rounding, the same on every rank. By default the number of earlier collectives.
+    """
+    out = t if out is None else out
+    call("all_reduce", t, out, group, (scheme, format, op, accumulate, algorithm, seed))
     return out
 
 
-def all_reduce(t: torch.Tensor, scheme: str | Scheme | None = None, group: Any = None, op: str = "sum") -> torch.Tensor:
-    """Replaces `t` by its "sum", "avg", "max" or "min" over the ranks, and returns it."""
-    return _fill(t, _rounded(_reduce([_rounded(t, scheme)] * dist.get_world_size(group), op, group), scheme))
-
-
 def reduce_scatter(
-    out: torch.Tensor, t: torch.Tensor, scheme: str | Scheme | None = None, group: Any = None, op: str = "sum"
-) -> torch.Tensor:
-    """Reduces `t`, and leaves the r-th of its equal flat shards in `out` on rank r. Returns `out`."""
-    shards = t.reshape(dist.get_world_size(group), out.numel())
-    return _fill(out, _reduce([_rounded(shard, scheme) for shard in shards], op, group))
+    out: Array,
+    t: Array,
+    scheme: str | Scheme | None = None,
+    group: Any = None,
+    op: str = "sum",
+    accumulate: object = "float32",
+    *,
+    format: str | None = None,
+    seed: int | None = None,
+) -> Array:
+    """Reduces `t` without the outer `R`, leaves the r-th of its equal flat shards in `out` on rank r, and returns that.
+
+    Blocks start anew in each shard, and a tensor-wide scale spans all of `t`. The options are those of `all_reduce`.
+    """
+    call("reduce_scatter", t, out, group, (scheme, format, op, accumulate, None, seed))
+    return out
 
 
 def all_gather(
-    out: torch.Tensor, t: torch.Tensor, scheme: str | Scheme | None = None, group: Any = None
-) -> torch.Tensor:
-    """Fills `out` with every rank's `t`, one after another. Returns `out`."""
-    size = dist.get_world_size(group)
-    return _fill(out, torch.cat(_exchange([_rounded(t, scheme)] * size, [t.numel()] * size, group)))
+    out: Array, t: Array, scheme: str | Scheme | None = None, group: Any = None, *, seed: int | None = None
+) -> Array:
+    """Fills `out` with `R(t)` of each rank in turn, and returns it. Without a scheme, any element type goes."""
+    call("all_gather", t, out, group, (scheme, None, "sum", "float32", None, seed))
+    return out
 
 
 def all_to_all(
-    out: torch.Tensor,
-    t: torch.Tensor,
+    out: Array,
+    t: Array,
     out_splits: Sequence[int] | None = None,
     splits: Sequence[int] | None = None,
     scheme: str | Scheme | None = None,
     group: Any = None,
-) -> torch.Tensor:
-    """Sends `splits[r]` rows of `t` to rank r, and takes `out_splits[r]` rows of `out` from it. Returns `out`."""
-    size = dist.get_world_size(group)
-    parts = [_rounded(part, scheme) for part in t.split(list(splits or [len(t) // size] * size))]
-    counts = [rows * math.prod(out.shape[1:]) for rows in out_splits or [len(out) // size] * size]
-    return _fill(out, torch.cat(_exchange(parts, counts, group)))
+    *,
+    seed: int | None = None,
+) -> Array:
+    """Sends `splits[r]` rows of `t` to rank r, takes `out_splits[r]` rows of `out` from it, and returns `out`.
+
+    Without splits, the rows are shared out evenly. Scales are as in `reduce_scatter`, and types as in `all_gather`.
+    """
+    size = group.size if isinstance(group, Communicator) else process_group(group).size()
+    counts = _counts("splits", splits, t, size), _counts("out_splits", out_splits, out, size)
+    call("all_to_all", t, out, group, (scheme, None, "sum", "float32", None, seed), *counts)
+    return out
 
 
-def broadcast(t: torch.Tensor, root: int = 0, scheme: str | Scheme | None = None, group: Any = None) -> torch.Tensor:
-    """Replaces `t` by that of rank `root` of the group, and returns it."""
-    values = _rounded(t, scheme).clone()
-    dist.broadcast(values, group=group, group_src=root)
-    return _fill(t, values)
+def broadcast(
+    t: Array, root: int = 0, scheme: str | Scheme | None = None, group: Any = None, *, seed: int | None = None
+) -> Array:
+    """Replaces `t` by `R(t)` of rank `root` of the group, on that rank too, and returns it."""
+    check_integer("root", root)
+    call("broadcast", t, t, group, (scheme, None, "sum", "float32", None, seed), root)
+    return t
 
 
 def barrier(group: Any = None) -> None:
-    """Returns once every rank has called it."""
-    dist.barrier(group)
+    """Returns once every rank has called it. It waits for no GPU."""
+    communicator_of(group).native.barrier()
+
+
+def explain(
+    t: Array,
+    scheme: str | Scheme | None = None,
+    group: Any = None,
+    op: str = "sum",
+    accumulate: object = "float32",
+    algorithm: str | None = None,
+    *,
+    format: str | None = None,
+) -> str:
+    """The route and algorithm that `all_reduce` would take, and why not a better one. Every rank must call it."""
+    x, options = prepare("explain", as_tensor("explain", "t", t), (scheme, format, op, accumulate, algorithm, None))
+    return communicator_of(group).native.explain(x, options)
+
+
+def _counts(name: str, splits: Sequence[int] | None, x: Array, size: int) -> list[int]:
+    """In elements."""
+    shape = tuple(getattr(x, "shape", ()))
+    if not shape:
+        raise ShapeError(f"all_to_all: the tensor of {name} has no dimensions, expected rows")
+    try:
+        rows = [shape[0] // size] * size if splits is None else [operator.index(split) for split in splits]
+    except TypeError:
+        raise ArgumentTypeError(f"all_to_all: {name} is {splits!r}, expected a sequence of integers") from None
+    if len(rows) != size or min(rows) < 0 or sum(rows) != shape[0]:
+        raise ShapeError(f"all_to_all: {name} is {splits}, expected it to share out {shape[0]} rows among {size} ranks")
+    return [count * math.prod(shape[1:]) for count in rows]

@@ -14,7 +14,7 @@ if(CMAKE_SCRIPT_MODE_FILE)
 endif()
 
 file(GLOB kernel_headers CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}"
-     include/nybble/numerics/*.h include/nybble/kernel/*.h src/cuda/kernels/*.h src/jit/harness/*.h)
+     include/nybble/numerics/*.h include/nybble/kernel/*.h src/cpu/kernels/*.h src/cuda/kernels/*.h src/jit/harness/*.h)
 set(nybble_embedded_kernels "${PROJECT_BINARY_DIR}/embedded_kernels.cpp")
 add_custom_command(OUTPUT "${nybble_embedded_kernels}"
   COMMAND "${CMAKE_COMMAND}" "-DHEADERS=${kernel_headers}" "-DOUTPUT=${nybble_embedded_kernels}" -P "${CMAKE_CURRENT_LIST_FILE}"

@@ -7,6 +7,8 @@
 
 namespace nybble {
 
+class ElementwiseFunction;
+
 /// Turns a gated SiLU into gpt-oss's: a sigmoid(alpha a) (b + linear_offset), after capping `a` above at `limit` and
 /// clamping `b` to +-`limit`.
 struct GateClamp {
@@ -22,6 +24,8 @@ struct Nonlinearity {
   /// Gives activation(a) * b, where `a` is the first half of the last dimension and `b` the second.
   bool gated = false;
   std::optional<GateClamp> clamp;
+  /// Stands in for `activation`. If `gated`, it has two arguments and the result is function(a, b).
+  const ElementwiseFunction* function = nullptr;
 
   bool operator==(const Nonlinearity&) const = default;
 };

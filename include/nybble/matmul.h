@@ -10,6 +10,8 @@
 
 namespace nybble {
 
+class ElementwiseFunction;
+
 /// In float32, `z = alpha * (a @ b) + beta * c + bias`, and the result is `activation(z)`, rounded once.
 /// All tensors but `bias_grad` take any strides. An output may share memory with any input.
 struct MatmulOptions {
@@ -19,7 +21,8 @@ struct MatmulOptions {
   float beta = 0;
   std::optional<TensorView> bias;  ///< [N], or [batch..., N], or [groups, N]
   Activation activation = Activation::kIdentity;
-  std::optional<Precision> precision;  ///< needs a float32 operand, and leaves other operands as they are
+  const ElementwiseFunction* function = nullptr;  ///< of one argument, in the place of `activation`
+  std::optional<Precision> precision;             ///< needs a float32 operand, and leaves other operands as they are
 
   std::optional<TensorView> out;
   std::optional<DType> out_dtype;  ///< by default that of `out`, or else the type of `a` or of its source

@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/vector.h>
 
+#include "function.h"
 #include "outputs.h"
 
 namespace nybble::python {
@@ -9,15 +10,13 @@ namespace {
 
 using namespace nb::literals;
 
-/// `clamp` is empty, or holds the fields of a GateClamp. With a gradient, this is the backward pass.
+/// With a gradient, this is the backward pass.
 nb::tuple apply(nb::handle x_object, nb::handle grad_object, std::string_view name, bool gated,
                 const std::vector<float>& clamp, nb::handle request_object) {
   const Array x("activation", "x", x_object);
   const OptionalArray grad_array("activation_backward", "grad_output", grad_object);
   const std::optional<TensorView> grad = grad_array.view();
-  const Nonlinearity nonlinearity{
-      parse<Activation>("activation", name), gated,
-      clamp.empty() ? std::nullopt : std::optional(GateClamp{clamp.at(0), clamp.at(1), clamp.at(2)})};
+  const Nonlinearity nonlinearity = nonlinearity_of(name, gated, clamp);
   const OutputRequest request = request_from(request_object);
   Call call(x);
   const Outputs outputs = call.run([&](const Context& ctx) {

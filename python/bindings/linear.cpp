@@ -1,5 +1,6 @@
 // A layer's passes. Each quantized tensor crosses as its one buffer, which autograd can save like any tensor.
 #include "nybble/linear.h"
+#include "function.h"
 
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
@@ -73,12 +74,6 @@ Norm norm_of(const NormArguments& arguments, Arrays& arrays) {
           arrays.optional("layer_norm_bias", bias), zero_centered_gamma};
 }
 
-Nonlinearity nonlinearity_of(const NonlinearityArguments& arguments) {
-  const auto& [name, gated, clamp] = arguments;
-  return {parse<Activation>("activation", name), gated,
-          clamp.empty() ? std::nullopt : std::optional(GateClamp{clamp.at(0), clamp.at(1), clamp.at(2)})};
-}
-
 std::vector<std::int64_t> tokens_of(const Tokens& tokens, const TensorView& x) {
   return tokens ? *tokens : std::vector{x.shape.count(1)};
 }
@@ -119,7 +114,7 @@ nb::tuple forward(const Recipe& recipe, nb::handle input_object, const Tokens& t
   if (norm) {
     options.producer = norm_of(*norm, arrays);
   } else if (nonlinearity) {
-    options.producer = nonlinearity_of(*nonlinearity);
+    options.producer = std::apply(nonlinearity_of, *nonlinearity);
   }
   const StateArrays state(seed, multipliers, history);
 
@@ -186,7 +181,7 @@ nb::tuple backward(const Recipe& recipe, nb::handle grad_object, const Tokens& g
                           defers ? WeightGradients::kDeferred : kind};
   Arrays arrays("linear_backward");
   if (activation) {
-    options.activation = {nonlinearity_of(activation->first), arrays("output", activation->second)};
+    options.activation = {std::apply(nonlinearity_of, activation->first), arrays("output", activation->second)};
   }
   if (norm) {
     const auto& [arguments, input, statistics] = *norm;

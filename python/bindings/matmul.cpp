@@ -5,6 +5,7 @@
 
 #include <list>
 
+#include "function.h"
 #include "nybble/tuning.h"
 #include "operand.h"
 #include "outputs.h"
@@ -54,7 +55,9 @@ class Arguments {
     if (name == "alpha" || name == "beta") {
       (name == "alpha" ? options.alpha : options.beta) = nb::cast<float>(value);
     } else if (name == "activation") {
-      options.activation = parse<Activation>(name, text());
+      const Nonlinearity activation = nonlinearity_of(text(), false, {});
+      options.activation = activation.activation;
+      options.function = activation.function;
     } else if (name == "precision") {
       options.precision = parse<Precision>(name, text());
     } else if (name == "out_dtype") {

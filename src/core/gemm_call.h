@@ -8,6 +8,8 @@
 
 namespace nybble {
 
+struct Formula;
+
 /// `lines` lines of `depth` elements to sum over.
 struct GemmOperand {
   Index lines = 0;
@@ -44,6 +46,7 @@ struct GemmCall {
   std::optional<Matrix> alphas;  ///< one row
   float beta = 1;
   Activation activation = Activation::kIdentity;
+  const Formula* formula = nullptr;  ///< stands in for `activation`: of `z`, or if `backward` of `aux` and `z`
   bool backward = false;
   float* amax = nullptr;
   Precision precision = Precision::kFloat32;
@@ -55,7 +58,7 @@ struct GemmCall {
   [[nodiscard]] bool has_alpha() const { return alpha != 1 || alphas; }
   /// Whether all that follows a job's sums is a bias and `c`.
   [[nodiscard]] bool is_linear(const GemmJob& job) const {
-    return !has_alpha() && activation == Activation::kIdentity && !job.aux && amax == nullptr &&
+    return !has_alpha() && activation == Activation::kIdentity && formula == nullptr && !job.aux && amax == nullptr &&
            job.bias_grad == nullptr;
   }
   [[nodiscard]] bool narrows(const GemmOperand& x) const {

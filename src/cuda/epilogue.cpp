@@ -38,7 +38,8 @@ bool Epilogue::fits_cublaslt() const {
   const bool c_fits = !job.c || (job.c->dtype == out.dtype && job.c->col_stride == 1 && jobs.c == jobs.out &&
                                  job.c->row_stride == out.row_stride && is_aligned(job.c->data));
   // Its ReLU is not known to keep a NaN.
-  const bool activation_fits = call.activation == Activation::kIdentity || call.activation == Activation::kGeluTanh;
+  const bool activation_fits =
+      call.formula == nullptr && (call.activation == Activation::kIdentity || call.activation == Activation::kGeluTanh);
   return out_fits && bias_fits && c_fits && activation_fits && !job.aux && !call.alphas && call.amax == nullptr &&
          job.bias_grad == nullptr && is_tensor_wide(a) && is_tensor_wide(w);
 }
@@ -57,6 +58,7 @@ void Epilogue::apply(const Queue& queue, const TensorView& sums) const {
   config.c_dtype = dtype_of(job.c);
   config.aux_dtype = dtype_of(job.aux);
   config.activation = static_cast<int>(call.activation);
+  config.has_formula = call.formula != nullptr ? 1 : 0;
   config.backward = call.backward ? 1 : 0;
   config.has_amax = call.amax != nullptr ? 1 : 0;
   config.keeps_float32 = job.bias_grad != nullptr ? 1 : 0;
@@ -69,7 +71,8 @@ void Epilogue::apply(const Queue& queue, const TensorView& sums) const {
   arguments.aux = stack_of(job.aux, jobs.aux);
   arguments.amax = reinterpret_cast<u32*>(call.amax);
   arguments.count = jobs.count;
-  queue.launch_threads(config, jobs.count * job.out.rows * ceil_div(job.out.cols, kRun), arguments);
+  const Index runs = jobs.count * job.out.rows * ceil_div(job.out.cols, kRun);
+  queue.launch(config, ceil_div(runs, kThreads), arguments, 0, call.formula);
 
   for (Index i = 0; job.bias_grad != nullptr && i < jobs.count; ++i) {
     TensorView results = sums[i];

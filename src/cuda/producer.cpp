@@ -16,11 +16,19 @@ Production::Production(const Queue& queue, const Destination& destination)
   }
 }
 
-void Production::run(ProduceConfig config, ProduceConfig::Arguments arguments, bool measured) const {
+void Production::run(const ProduceConfig& config, const ProduceConfig::Arguments& arguments, bool measured) const {
+  const auto launch = [this](const ProduceConfig& pass, const ProduceConfig::Arguments& pass_arguments) {
+    queue_.launch(pass, tile_count(pass_arguments.quantize.x), pass_arguments, pass.shared_bytes());
+  };
+  run_with(launch, config, arguments, measured);
+}
+
+void Production::run_with(const Launch& launch, ProduceConfig config, ProduceConfig::Arguments arguments,
+                          bool measured) const {
   const auto compute = [&](const QuantizerPass& pass) {
     config.quantize = pass.config;
     arguments.quantize = pass.arguments;
-    queue_.launch(config, tile_count(pass.arguments.x), arguments, config.shared_bytes());
+    launch(config, arguments);
   };
   const Outputs& outputs = destination_.outputs;
   const Context& ctx = queue_.context();
@@ -40,11 +48,31 @@ void Production::run(ProduceConfig config, ProduceConfig::Arguments arguments, b
     compute(quantization_->measuring());
     config.sums = 0;
     // Computing the values again moves fewer bytes than storing and loading them would.
-    outputs.plain ? launch(queue_, quantization_->casting()) : compute(quantization_->casting());
+    outputs.plain ? cuda::launch(queue_, quantization_->casting()) : compute(quantization_->casting());
   }
   if (outputs.row_sum) {
     cuda::sum_rows(ctx, bands, *outputs.row_sum);
   }
+}
+
+void produce_halves(const Queue& queue, const Destination& destination,
+                    const std::function<void(Index split, const Destination& to)>& run) {
+  const Index half = destination.cols / 2;
+  if (half % kOctet == 0) {
+    run(half, destination);
+    return;
+  }
+  const Tensor values = destination.outputs.plain
+                            ? *destination.outputs.plain
+                            : queue.context().empty({destination.rows, 2 * half}, destination.dtype);
+  Tensor part = values;
+  part.shape = {destination.rows, half};
+  part.strides = {2 * half, 1};
+  for (const Index col : {Index{0}, half}) {
+    part.data = values.as<std::byte>() + col * size_of(values.dtype);
+    run(col == 0 ? round_up(half, kOctet) : 0, {{.plain = part}, destination.dtype, destination.rows, half});
+  }
+  fill_from(queue.context(), values, destination);
 }
 
 }  // namespace nybble::cuda

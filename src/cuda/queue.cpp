@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "core/formula.h"
 #include "cuda/driver.h"
 #include "jit/nvrtc.h"
 
@@ -45,6 +46,15 @@ std::string source_of(const std::string& name, const char* type, std::span<const
   return source.str();
 }
 
+jit::Program program_of(std::string source, const Formula* formula) {
+  if (formula == nullptr) {
+    return {.source = std::move(source)};
+  }
+  return {.source = formula->source + "\n" + jit::line_directive(1, "kernel.cu") + source,
+          .debug = formula->debug,
+          .lineinfo = formula->lineinfo};
+}
+
 }  // namespace
 
 int capability_of(int device) {
@@ -84,13 +94,17 @@ void* Queue::load(const jit::Program& program, const std::string& symbol, int sh
   return function;
 }
 
-void* Queue::kernel(const char* name, const char* type, std::span<const int> fields, int shared_bytes) const {
+void* Queue::kernel(const char* name, const char* type, std::span<const int> fields, int shared_bytes,
+                    const Formula* formula) const {
   std::string key(name);
   key.append(reinterpret_cast<const char*>(fields.data()), fields.size_bytes());
+  if (formula != nullptr) {
+    key.append({formula->debug ? 'g' : '-', formula->lineinfo ? 'l' : '-'}).append(formula->source);
+  }
   const std::scoped_lock lock(gpu_.mutex);
   void*& kernel = gpu_.kernels[std::move(key)];
   if (kernel == nullptr) {
-    kernel = load({.source = source_of(name, type, fields)}, std::string("nybble_") + name, shared_bytes);
+    kernel = load(program_of(source_of(name, type, fields), formula), std::string("nybble_") + name, shared_bytes);
   }
   return kernel;
 }

@@ -11,9 +11,12 @@
 #include "cuda/kernels/arguments.h"
 #include "nybble/context.h"
 
-namespace nybble::jit {
+namespace nybble {
+struct Formula;
+namespace jit {
 struct Program;
 }
+}  // namespace nybble
 
 namespace nybble::cuda {
 
@@ -36,13 +39,13 @@ class Queue {
   Queue& operator=(const Queue&) = delete;
   ~Queue();
 
-  /// Does nothing for zero blocks.
+  /// Does nothing for zero blocks. A `formula` is compiled into the kernel.
   template <class Config>
-  void launch(const Config& config, Index blocks, const typename Config::Arguments& arguments,
-              int shared_bytes = 0) const {
+  void launch(const Config& config, Index blocks, const typename Config::Arguments& arguments, int shared_bytes = 0,
+              const Formula* formula = nullptr) const {
     if (blocks > 0) {
       const auto fields = std::bit_cast<std::array<int, sizeof(Config) / sizeof(int)>>(config);
-      launch(kernel(Config::kKernel, Config::kType, fields, shared_bytes), blocks, &arguments, shared_bytes);
+      launch(kernel(Config::kKernel, Config::kType, fields, shared_bytes, formula), blocks, &arguments, shared_bytes);
     }
   }
 
@@ -69,7 +72,8 @@ class Queue {
   [[nodiscard]] int capability() const { return gpu_.capability; }
 
  private:
-  [[nodiscard]] void* kernel(const char* name, const char* type, std::span<const int> fields, int shared_bytes) const;
+  [[nodiscard]] void* kernel(const char* name, const char* type, std::span<const int> fields, int shared_bytes,
+                             const Formula* formula) const;
 
   const Context& ctx_;
   Gpu& gpu_;

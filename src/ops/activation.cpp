@@ -1,6 +1,8 @@
 #include "nybble/activation.h"
 
+#include "core/formula.h"
 #include "core/fused.h"
+#include "nybble/function.h"
 #include "nybble/names.h"
 #include "ops/common.h"
 #include "ops/destination.h"
@@ -10,6 +12,9 @@ namespace {
 
 /// The shape of the forward pass's result.
 Shape checked_output_shape(const char* op, Shape shape, const Nonlinearity& f) {
+  if (f.function != nullptr && (f.activation != Activation::kIdentity || f.clamp)) {
+    throw ValueError(op, ": a function is given together with an activation or a clamp, expected one of them");
+  }
   if (f.clamp && (!f.gated || f.activation != Activation::kSilu)) {
     throw ValueError(op, ": clamp is given for ", f.gated ? "gated " : "ungated ", name_of(f.activation),
                      ", expected gated silu");
@@ -26,10 +31,28 @@ Shape checked_output_shape(const char* op, Shape shape, const Nonlinearity& f) {
   return shape;
 }
 
+/// The formula reads `x` or its two halves, and then the gradient.
+void apply_function(const Context& ctx, const Formula& formula, TensorView x, const std::optional<TensorView>& grad,
+                    bool gated, const Destination& destination) {
+  x.shape[1] /= gated ? 2 : 1;
+  std::vector<Operand> inputs{x};
+  if (gated) {
+    x.data = matrix_of(x).at(0, x.shape[1]);
+    inputs.emplace_back(x);
+  }
+  if (grad) {
+    inputs.emplace_back(*grad);
+  }
+  backend::apply_formula(ctx, formula, x.shape, inputs, destination);
+}
+
 Outputs apply(const Context& ctx, const TensorView& x, const std::optional<TensorView>& grad_output,
-              const Nonlinearity& nonlinearity, Destination destination) {
+              const Nonlinearity& f, Destination destination) {
+  const Formula* formula =
+      f.function != nullptr ? &f.function->formula("activation", f.gated ? 2 : 1, grad_output.has_value()) : nullptr;
   if (!fill_if_empty(ctx, destination)) {
-    backend::apply_activation(ctx, x, grad_output, nonlinearity, destination);
+    formula != nullptr ? apply_function(ctx, *formula, x, grad_output, f.gated, destination)
+                       : backend::apply_activation(ctx, x, grad_output, f, destination);
   }
   return std::move(destination.outputs);
 }

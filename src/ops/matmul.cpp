@@ -1,6 +1,7 @@
 // Turns the arguments of `matmul` into jobs for a back end.
 #include "nybble/matmul.h"
 
+#include "nybble/function.h"
 #include "ops/common.h"
 #include "ops/destination.h"
 #include "ops/gemm/arguments.h"
@@ -24,6 +25,8 @@ class Matmul {
         call_{.alpha = options.alpha,
               .beta = options.beta,
               .activation = options.activation,
+              .formula =
+                  options.function != nullptr ? &options.function->formula("matmul", 1, options.backward) : nullptr,
               .backward = options.backward,
               .amax = options.amax ? options.amax->as<float>() : nullptr,
               .precision = options.precision.value_or(Precision::kFloat32),

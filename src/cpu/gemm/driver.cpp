@@ -1,4 +1,5 @@
 // Runs the jobs of a call as one. Threads share each large product, and take small ones whole, the largest first.
+#include "cpu/formula_compiler.h"
 #include "cpu/gemm/product.h"
 #include "cpu/parallel.h"
 
@@ -97,6 +98,9 @@ void run_many(const Context& ctx, const GemmCall& call, const Schedule& wish, co
 }  // namespace
 
 void gemm(const Context& ctx, const GemmCall& call, const Solution* solution, bool /*is_forced*/) {
+  if (call.formula != nullptr) {
+    float32_loop_of(*call.formula);  // compiles it here, where that may throw
+  }
   const DefaultFloatMode mode;
   if (call.amax != nullptr) {
     *call.amax = 0;

@@ -77,6 +77,7 @@ struct Epilogue {
   std::optional<Matrix> c;
   std::optional<Matrix> aux;
   Activation activation = Activation::kIdentity;
+  const Formula* formula = nullptr;
   bool backward = false;
   numerics::u32* amax = nullptr;  ///< this thread's own
   float* column_sums = nullptr;   ///< one row for each tile's rows

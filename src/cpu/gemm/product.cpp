@@ -355,6 +355,7 @@ Epilogue CpuProduct::epilogue_at(const Task& task, Index row) const {
       .c = corner(job_->c),
       .aux = corner(job_->aux),
       .activation = call_.activation,
+      .formula = call_.formula,
       .backward = call_.backward,
       .amax = call_.amax != nullptr ? &task.amax : nullptr,
       .column_sums = task.column_sums != nullptr ? task.column_sums + top / traits_.tile_rows * stride + left : nullptr,

@@ -3,6 +3,7 @@
 
 #include "cuda/kernels/stack.h"
 #include "nybble/numerics/activation.h"
+#include "nybble/numerics/formula.h"
 
 namespace nybble::cuda {
 
@@ -37,10 +38,23 @@ NYBBLE_DEVICE float factor_of(const FinishConfig::Arguments& arguments, i64 row,
          line_factor<kConfig.w_is_scaled, kConfig.w>(arguments.w, col);
 }
 
+/// The activation of `z`, or in the backward pass `z` times its slope at `saved`.
+template <FinishConfig kConfig>
+NYBBLE_DEVICE float activated(float z, float saved) {
+  constexpr auto kActivation = static_cast<Activation>(kConfig.activation);
+  if constexpr (kConfig.has_formula != 0) {
+    const float inputs[] = {kConfig.backward != 0 ? saved : z, z};
+    formula::evaluate(inputs, &z);
+    return z;
+  } else {
+    return kConfig.backward != 0 ? z * numerics::activation_slope<kActivation>(saved)
+                                 : numerics::activate<kActivation>(z);
+  }
+}
+
 /// Returns the bits of the run's amax.
 template <FinishConfig kConfig>
 NYBBLE_DEVICE u32 finish_run(const FinishConfig::Arguments& arguments, i64 matrix, i64 row, i64 col) {
-  constexpr auto kActivation = static_cast<Activation>(kConfig.activation);
   const PlainView sums = arguments.sums.at(matrix, kFloat32);
   const PlainView aux = arguments.aux.at(matrix, kConfig.aux_dtype);
   Run values;
@@ -56,15 +70,15 @@ NYBBLE_DEVICE u32 finish_run(const FinishConfig::Arguments& arguments, i64 matri
   combine_run<kConfig.c_dtype>(values, arguments.c.at(matrix, kConfig.c_dtype), row, col,
                                [&](float z, float c) { return z + arguments.beta * c; });
   if constexpr (kConfig.backward != 0) {
-    combine_run<kConfig.aux_dtype>(
-        values, aux, row, col, [](float z, float saved) { return z * numerics::activation_slope<kActivation>(saved); });
+    combine_run<kConfig.aux_dtype>(values, aux, row, col,
+                                   [](float z, float saved) { return activated<kConfig>(z, saved); });
   } else if constexpr (kConfig.aux_dtype != kAbsent) {
     store_run<kConfig.aux_dtype>(aux, row, col, values);
   }
   u32 amax = 0;
   NYBBLE_UNROLL
   for (int i = 0; i < kRun; ++i) {
-    values[i] = kConfig.backward != 0 ? values[i] : numerics::activate<kActivation>(values[i]);
+    values[i] = kConfig.backward != 0 ? values[i] : activated<kConfig>(values[i], 0);
     amax = numerics::larger(amax, col + i < sums.cols ? numerics::magnitude_bits(values[i]) : 0);
   }
   if constexpr (kConfig.keeps_float32 != 0) {

@@ -52,6 +52,7 @@ struct FinishConfig {
   int backward = 0;
   int has_amax = 0;
   int keeps_float32 = 0;  ///< whether the result also replaces the sums, for a bias gradient
+  int has_formula = 0;    ///< whether a user's formula stands in for the activation
 
   struct Arguments {
     QuantizedView a;

@@ -83,18 +83,11 @@ NYBBLE_DEVICE void sum_bands(const Tile<kDType>& tile, const PlainView& shape, f
   }
 }
 
-template <ProduceConfig kConfig>
-NYBBLE_DEVICE void produce(const ProduceConfig::Arguments& arguments) {
+template <ProduceConfig kConfig, class Whole, class Ragged, class SourceArguments>
+NYBBLE_DEVICE void produce_from(const SourceArguments& in, const ProduceConfig::Arguments& arguments) {
   const PlainView& out = arguments.quantize.x;
   const Tile<kConfig.quantize.dtype> tile(out.cols);
-  if constexpr (kConfig.is_norm != 0) {
-    constexpr NormConfig kNorm = kConfig.norm;
-    fill_tile<kConfig, NormSource<kNorm, true>, NormSource<kNorm, false>>(arguments.norm, out, tile);
-  } else {
-    constexpr ActivationConfig kActivation = kConfig.activation;
-    fill_tile<kConfig, ActivationSource<kActivation, true>, ActivationSource<kActivation, false>>(arguments.activation,
-                                                                                                  out, tile);
-  }
+  fill_tile<kConfig, Whole, Ragged>(in, out, tile);
   if constexpr (kConfig.keeps_tile()) {
     barrier();
   }
@@ -104,6 +97,18 @@ NYBBLE_DEVICE void produce(const ProduceConfig::Arguments& arguments) {
   if constexpr (kConfig.quantize.count != 0) {
     constexpr QuantizeConfig kQuantize = kConfig.quantize;
     quantize_outputs<kQuantize>(arguments.quantize, tile);
+  }
+}
+
+template <ProduceConfig kConfig>
+NYBBLE_DEVICE void produce(const ProduceConfig::Arguments& arguments) {
+  if constexpr (kConfig.is_norm != 0) {
+    constexpr NormConfig kNorm = kConfig.norm;
+    produce_from<kConfig, NormSource<kNorm, true>, NormSource<kNorm, false>>(arguments.norm, arguments);
+  } else {
+    constexpr ActivationConfig kActivation = kConfig.activation;
+    produce_from<kConfig, ActivationSource<kActivation, true>, ActivationSource<kActivation, false>>(
+        arguments.activation, arguments);
   }
 }
 

@@ -81,7 +81,11 @@ void check_inputs(const Context& ctx, const MatmulOptions& options, const Matmul
     throw ValueError("matmul: beta is ", options.beta, ", but there is no c");
   }
   check_tensor(ctx, "bias", options.bias, {shapes.cols}, with_last(shapes.batch, 0, {shapes.cols}));
-  if (options.backward && (!options.aux || options.activation == Activation::kIdentity)) {
+  const bool has_activation = options.activation != Activation::kIdentity;
+  if (has_activation && options.function != nullptr) {
+    throw ValueError("matmul: a function is given together with an activation, expected one of them");
+  }
+  if (options.backward && (!options.aux || !(has_activation || options.function != nullptr))) {
     throw ValueError("matmul: backward needs an activation, and aux with its saved input");
   }
 }

@@ -11,6 +11,7 @@ from typing import Any
 from nybble import _core, schemes
 from nybble._arguments import Array, check_integer, check_type, dtype_name, like_array, seed_for
 from nybble.errors import ArgumentError, ArgumentTypeError
+from nybble.jit.tracing import Function
 from nybble.schemes import Scheme
 from nybble.tensor import QuantizedTensor
 
@@ -23,7 +24,7 @@ def matmul(
     c: Array | None = None,
     beta: float = 0,
     bias: Array | None = None,
-    activation: str | None = None,
+    activation: str | Function | None = None,
     precision: str | None = None,
     out: Array | None = None,
     out_dtype: object = None,
@@ -49,7 +50,8 @@ def matmul(
         alpha: A number, or a tensor of one value or of N.
         c: Broadcasts to the result, and may be `out`. It is not read if `beta` is 0.
         bias: [N], or one row for each matrix of the batch or each group.
-        activation: "relu", "gelu" (the erf form), "gelu_tanh", "silu", "quick_gelu", "squared_relu" or "sigmoid".
+        activation: "relu", "gelu" (the erf form), "gelu_tanh", "silu", "quick_gelu", "squared_relu" or "sigmoid";
+            or a `jit.function` of one argument.
         precision: How float32 operands are multiplied: "fp32" (the default), "tf32", "bf16", "bf16x3", "tf32x3" or
             "bf16x6". Under the last three an Inf may give a NaN.
         out: Receives the result, and is returned.
@@ -89,6 +91,8 @@ def arguments(values: dict[str, Any]) -> dict[str, Any]:
             given[f"{name}_is_quantized"] = True
     if len(given) == 2:
         return given
+    if isinstance(given.get("activation"), Function):
+        given["activation"] = given["activation"].key
     for name in given.keys() & _TYPES:
         check_type(name, given[name], _TYPES[name])
     if getattr(given.get("alpha"), "__dlpack__", None):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from nybble import _core, schemes
 from nybble._arguments import Array, check_type, dtype_name
 from nybble.errors import ArgumentError, ArgumentTypeError
+from nybble.jit.tracing import Function
 from nybble.ops import DelayedScale, _options
 from nybble.schemes import Scheme
 from nybble.tensor import QuantizedTensor
@@ -180,23 +181,24 @@ def norm_backward(
 def _apply(
     x: Array,
     grad: Array | None,
-    name: str,
+    name: str | Function,
     gated: bool,
     clamp: GateClamp | None,
     request: Request | Scheme | str | None,
 ) -> Outputs:
-    check_type("name", name, str)
+    check_type("name", name, (str, Function))
     check_type("gated", gated, bool)
     check_type("clamp", clamp, (GateClamp, type(None)))
     for value in clamp or ():
         check_type("a field of clamp", value, (float, int))
     wanted = _Wanted(x, request)
+    name = name.key if isinstance(name, Function) else name
     return wanted.outputs(_core.apply_activation(x, grad, name, gated, clamp or (), wanted.native))
 
 
 def activation(
     x: Array,
-    name: str,
+    name: str | Function,
     request: Request | Scheme | str | None = None,
     *,
     gated: bool = False,
@@ -205,8 +207,10 @@ def activation(
     """Applies an activation function to each element of `x`.
 
     Args:
-        name: "identity", "relu", "gelu", "gelu_tanh", "silu", "quick_gelu", "squared_relu" or "sigmoid".
-        gated: Gives `f(a) * b`, where `a` is the first half of the last dimension and `b` the second.
+        name: "identity", "relu", "gelu", "gelu_tanh", "silu", "quick_gelu", "squared_relu" or "sigmoid"; or a
+            `jit.function`.
+        gated: Gives `f(a) * b`, where `a` is the first half of the last dimension and `b` the second. A
+            `jit.function` then takes both, and gives `f(a, b)`.
     """
     return _apply(x, None, name, gated, clamp, request)
 
@@ -214,7 +218,7 @@ def activation(
 def activation_backward(
     grad_output: Array,
     x: Array,
-    name: str,
+    name: str | Function,
     request: Request | Scheme | str | None = None,
     *,
     gated: bool = False,

@@ -1,5 +1,8 @@
 """Your own code, compiled at run time against nybble's formats."""
 
+from nybble.jit import tracing
 from nybble.jit.errors import CompileError
+from nybble.jit.tracing import *  # noqa: F403
 
 __all__ = ["CompileError"]
+__all__ += tracing.__all__

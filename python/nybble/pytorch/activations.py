@@ -11,13 +11,17 @@ from nybble import _core
 from nybble._arguments import check_type
 from nybble.errors import ArgumentError, ShapeError
 from nybble.fused import GateClamp
+from nybble.jit.tracing import Function
 from nybble.pytorch._operators import operator
 
 Tensor = torch.Tensor
 
 
 class Nonlinearity(NamedTuple):
-    """An activation in the terms of `nybble.fused`. `clamp` is empty, or holds the fields of a `GateClamp`."""
+    """An activation in the terms of `nybble.fused`.
+
+    `name` may be the key of a `jit.function`. `clamp` is empty, or holds the fields of a `GateClamp`.
+    """
 
     name: str
     gated: bool = False
@@ -41,12 +45,20 @@ ACTIVATIONS = {
 _CLAMP_KEYS = ("limit", "alpha", "glu_linear_offset")
 
 
-def nonlinearity(activation: str, params: Mapping[str, float] | None = None) -> Nonlinearity:
-    """What Transformer Engine means by `activation` and its `activation_params`."""
-    check_type("activation", activation, str)
+def _nonlinearity_of(activation: str | Function) -> Nonlinearity:
+    check_type("activation", activation, (str, Function))
+    if isinstance(activation, Function):
+        if activation.arity > 2:
+            raise ArgumentError(f"activation is {activation!r}, expected one argument, or two for a gate")
+        return Nonlinearity(activation.key, activation.arity == 2)
     if activation not in ACTIVATIONS:
         raise ArgumentError(f"activation is {activation!r}, expected one of: {', '.join(ACTIVATIONS)}")
-    found = ACTIVATIONS[activation]
+    return ACTIVATIONS[activation]
+
+
+def nonlinearity(activation: str | Function, params: Mapping[str, float] | None = None) -> Nonlinearity:
+    """What Transformer Engine means by `activation` and its `activation_params`."""
+    found = _nonlinearity_of(activation)
     if not params:
         return found
     check_type("activation_params", params, Mapping)

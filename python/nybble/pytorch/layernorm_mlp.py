@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from nybble.jit.tracing import Function
 from nybble.pytorch.activations import nonlinearity
 from nybble.pytorch.base import Device, InitMethod, LinearBase, check_size, results
 
@@ -22,7 +23,8 @@ class LayerNormMLP(LinearBase):
     Args:
         activation: "gelu" (the tanh form), "qgelu", "relu", "srelu" or "silu"; or a gated one, "geglu", "qgeglu",
             "reglu", "sreglu", "swiglu", "glu" or "clamped_swiglu". Under a gated one fc1 has twice the rows, and the
-            result is the activation of their first half times their second.
+            result is the activation of their first half times their second. Or a `jit.function`: one with two
+            arguments is gated, and gets those two halves.
         activation_params: `limit`, `alpha` and `glu_linear_offset` of "clamped_swiglu".
         output_layer_init_method: Fills `fc2_weight` in place, as `init_method` does `fc1_weight`.
         return_bias: Returns `fc2_bias` instead of adding it.
@@ -49,7 +51,7 @@ class LayerNormMLP(LinearBase):
         init_method: InitMethod | None = None,
         bias: bool = True,
         normalization: str = "LayerNorm",
-        activation: str = "gelu",
+        activation: str | Function = "gelu",
         activation_params: Mapping[str, float] | None = None,
         output_layer_init_method: InitMethod | None = None,
         fuse_wgrad_accumulation: bool = False,

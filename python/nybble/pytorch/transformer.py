@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from nybble._arguments import check_type
 from nybble.errors import ArgumentError
+from nybble.jit.tracing import Function
 from nybble.pytorch.attention import InferenceParams, MultiheadAttention
 from nybble.pytorch.attention._common import (
     CompositeLayer,
@@ -93,7 +94,7 @@ class TransformerLayer(CompositeLayer):
         qkv_weight_interleaved: bool = True,
         *,
         bias: bool = True,
-        activation: str = "gelu",
+        activation: str | Function = "gelu",
         activation_params: Mapping[str, float] | None = None,
         normalization: str = "LayerNorm",
         device: Device = None,

@@ -10,7 +10,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from checkpoints import tiny_model
+from checkpoints import Files, tiny_model
 from typer.testing import CliRunner
 
 import nybble.pytorch as te
@@ -77,6 +77,20 @@ def test_inspect_gives_sizes_and_errors(family, tmp_path):
     values = te.packed_weights(te.from_pretrained("out").get_submodule(packed[0]["name"]))["weight"].values.dequantize()
     error = (values - (exact.T if family == "gpt2" else exact)).norm() / exact.norm()
     assert packed[0]["error"] == pytest.approx(error.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "dialect", "scheme"),
+    [("gpt_oss", "gpt-oss", "mxfp4"), ("llama4", "fp8-static", "fp8"), ("mixtral", "deepseek", "e4m3/64x64")],
+)
+def test_inspect_reads_other_dialects(family, dialect, scheme, tmp_path):
+    files = Files(family, dialect)
+    files.model.save_pretrained("values")
+
+    report = json.loads(run("inspect", files.write(tmp_path / "in"), "--original", "values", "--json").stdout)
+
+    assert {row["scheme"] for row in report["modules"]} == {scheme, "float32"}
+    assert max(row["error"] or 0 for row in report["modules"]) < 1e-6
 
 
 def test_inspect_prints_a_table_and_draws_a_plot(tmp_path):

@@ -165,6 +165,18 @@ def test_pytorchs_encoder_runs_its_packed_layers():
         assert 0 < (te.quantize_weights(block, "nvfp4")(x) - expected).norm() < 0.1 * expected.norm()
 
 
+@pytest.mark.parametrize("adapter_first", [False, True])
+def test_adapters_train_on_top(adapter_first):
+    peft = pytest.importorskip("peft")
+    steps = [lambda m: te.quantize_weights(m, "nvfp4"), lambda m: peft.get_peft_model(m, peft.LoraConfig())]
+    model = steps[not adapter_first](steps[adapter_first](tiny_model("llama")))
+
+    model(TOKENS, labels=TOKENS).loss.backward()
+
+    assert len(schemes_of(model)) == 7
+    assert [x.grad.any() for name, x in model.named_parameters() if "lora_B" in name] == [True, True]
+
+
 def test_a_quantized_model_copies_and_compiles():
     model = te.quantize_weights(tiny_model("llama"), "nvfp4")
     twin = copy.deepcopy(model)

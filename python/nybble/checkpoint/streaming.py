@@ -113,7 +113,7 @@ def quantize_checkpoint(
     calibration: torch.Tensor | None = None,
     device: str = "cpu",
     overwrite: bool = False,
-    shard_bytes: int = 2**30,
+    shard_bytes: int | None = None,
     progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> Summary:
     """Writes `source` as compressed-tensors, with its tokenizer and config, whole or not at all. It uses `source` up.
@@ -121,6 +121,7 @@ def quantize_checkpoint(
     Args:
         calibration: Token ids, for a `source` that is runnable.
         device: Where calibration runs the model.
+        shard_bytes: By default 0.2 GB, growing to 2 GB for large models.
         progress: Is told how many bytes of the input are done, and how many there are.
     """
     _check_target(source, target)
@@ -131,7 +132,8 @@ def quantize_checkpoint(
     untied = {name for name in choices if f"{name}.weight" in source.ties}
     plain = _plain_entries(source, entries)
     total, done = sum(entry.nbytes for own in (plain, *entries.values()) for entry in own), 0
-    export = Export()
+    # A shard waits in memory. The allocator reuses that of a small one, whose page faults would double the time.
+    export, shard_bytes = Export(), shard_bytes or min(max(total // 200, 2 * 10**8), 2 * 10**9)
 
     def advance(nbytes: int) -> None:
         nonlocal done

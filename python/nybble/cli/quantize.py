@@ -72,7 +72,9 @@ def quantize(
         bool, typer.Option("--as-trained", help="Keep the codes of training: no search, and no shared scales.")
     ] = False,
     device: Annotated[str | None, typer.Option(help="Where calibration runs.", show_default="cpu")] = None,
-    shard_size: Annotated[int, typer.Option(min=1, help="Of each output file, in MB.")] = 1000,
+    shard_size: Annotated[
+        int | None, typer.Option(min=1, help="Of each output file, in MB.", show_default="200 to 2000")
+    ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that is in OUT.")] = False,
     trust_remote_code: common.TrustRemoteCode = False,
 ) -> None:
@@ -105,7 +107,7 @@ def quantize(
                 calibration=tokens,
                 device=where,
                 overwrite=overwrite,
-                shard_bytes=shard_size * 10**6,
+                shard_bytes=shard_size and shard_size * 10**6,
                 progress=progress,
             )
     _report(summary, out)

@@ -13,7 +13,7 @@ namespace nybble::cpu::HWY_NAMESPACE {
 
 /// What to add to a scale's code. The rule's own comes first, and so wins a tie.
 inline std::span<const int> search_offsets(const Scheme& scheme) {
-  // From a block's amax clipped by a fifth, to its amax near 3.5 of E2M1's 6. A wider range gains under 0.1%.
+  // From a block's amax clipped by a fifth, to its amax near 3.5 of E2M1's 6. A wider range gains under 0.2%.
   static constexpr int kE4M3[] = {0, -1, 1, -2, 2, 3, 4, 5, 6};
   static constexpr int kE8M0[] = {0, -1, 1};
   if (scheme.scale_format != Format::kE8M0) {

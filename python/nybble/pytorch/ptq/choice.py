@@ -76,7 +76,7 @@ class Request:
 
     def choices(self, model: nn.Module, is_calibrated: bool) -> dict[str, Choice]:
         """By module name, in the model's order."""
-        sensitive = _sensitive_layers(model)
+        sensitive = _skipped(model)
         included = _matching("include", self.include, model, _OWNER)
         excluded = _matching("exclude", self.exclude, model, _OWNER)
         weights = _assigned("scheme", self.scheme, model)
@@ -125,6 +125,12 @@ class Request:
             )
 
 
+def _skipped(model: nn.Module) -> dict[nn.Module, str]:
+    """The layers that stay unless they are named. Packing peft's adapters would freeze them."""
+    adapters = {module: "an adapter" for name, module in model.named_modules() if ".lora_" in name}
+    return _sensitive_layers(model) | adapters
+
+
 def _plain_scheme(argument: str, value: Any) -> Scheme:
     check_type(argument, value, (str, Scheme))
     scheme = schemes.scheme(value)
@@ -171,7 +177,7 @@ def _own_matrices(module: nn.Module) -> list[str]:
 
 def left_out(model: nn.Module, chosen: Collection[str]) -> dict[str, str]:
     """Every matrix outside the chosen layers, by name, with the reason."""
-    sensitive = _sensitive_layers(model)
+    sensitive = _skipped(model)
 
     def reason(module: nn.Module) -> str:
         if isinstance(module, QuantizingModule) and not isinstance(module, Converted):

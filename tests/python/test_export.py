@@ -329,3 +329,11 @@ def test_transformers_loads_our_values(family, scheme, activations, tmp_path):
         for key, values in weights.items():
             assert torch.equal(theirs.get_parameter(f"{name}.{key}"), values), name
     assert (ours(TOKENS).logits - logits).norm() < (0.3 if activations else 0.1) * logits.norm()
+
+
+@pytest.mark.filterwarnings("error:.*transformers (mis)?reads")
+def test_transformers_loads_llama_4s_experts(tmp_path):
+    pytest.importorskip("compressed_tensors", minversion="0.15")
+    ours = te.quantize_weights(tiny_model("llama4").bfloat16(), "nvfp4")
+    logits = transformers.AutoModelForCausalLM.from_pretrained(saved(ours, tmp_path))(TOKENS).logits
+    assert (ours(TOKENS).logits - logits).norm() < 0.03 * logits.norm()

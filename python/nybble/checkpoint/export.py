@@ -125,9 +125,10 @@ class Export:
         from nybble.checkpoint.naming import _EXPERT, _PROJECTIONS
 
         apart = [found for file in file_names if (found := _EXPERT.fullmatch(file.removesuffix(".weight")))]
-        if not apart:
+        are_linear = not hasattr(layer, "has_gate")  # for these files, transformers makes Llama 4's so
+        if not (apart or are_linear):
             self._note("transformers reads no quantized experts of this model, whose files stack them", name)
-        elif not _are_plain_experts(next(iter(weights.values())).values.scheme):
+        elif apart and not _are_plain_experts(next(iter(weights.values())).values.scheme):
             self._note("transformers misreads experts in any scheme but mxfp4, fp8 and fp8_row", name)
         holder, spelling = apart[0][1] if apart else name, {_PROJECTIONS.get(m[3], m[3]): m[3] for m in apart}
         return {

@@ -20,6 +20,7 @@ MODULES = [
     "nybble",
     "nybble.cpu",
     "nybble.cuda",
+    "nybble.fitting",
     "nybble.fused",
     "nybble.recipe",
     "nybble.tuning",

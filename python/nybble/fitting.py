@@ -14,6 +14,8 @@ from nybble.errors import ArgumentError, ArgumentTypeError
 from nybble.schemes import Scheme
 from nybble.tensor import QuantizedTensor
 
+__all__ = ["fit", "recode"]
+
 
 def search_helps(scheme: Scheme) -> bool:
     """Whether a search lowers the error enough to be the default. Wider elements hardly mind their scale."""

@@ -1,9 +1,11 @@
 """What the commands share: errors and warnings as one line each, and progress bars."""
 
 import contextlib
+import gc
 import importlib.util
 import json
 import math
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -57,10 +59,17 @@ def progress_callback(description: str) -> Iterator[Callable[[int, int], None]]:
 
 
 def require_models() -> None:
-    """Looks for the packages without importing them, which takes seconds."""
+    """Imports PyTorch, and only looks for the rest, which would take seconds more."""
     for name in ("torch", "transformers", "accelerate", "huggingface_hub"):
         if importlib.util.find_spec(name) is None:
             raise nybble.ArgumentError(f"this command needs {name}: pip install 'nybble[models]'")
+    if "torch" not in sys.modules:
+        gc.disable()  # its objects live for good, and sweeping them now and at exit takes a quarter of a short run
+        try:
+            importlib.import_module("torch")
+        finally:
+            gc.freeze()
+            gc.enable()
 
 
 def checked_device(name: str) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -59,7 +60,9 @@ class LayerQuantizer:
         found = {}
         for name, stack in matrices.items():
             inputs = (seen or {}).get(name) or [None] * len(stack)
-            parts = [self._parts(name, expert, stack[expert], inputs[expert]) for expert in range(len(stack))]
+            # A copy takes an expert's statistics away with it, so that one Hessian exists at a time.
+            own = inputs if name == "weight" else map(copy.copy, inputs)
+            parts = [self._parts(name, expert, stack[expert], each) for expert, each in enumerate(own)]
             for part in parts[0]:
                 values = parts[0][part] if name == "weight" else _stacked([each[part] for each in parts])
                 found[part] = self._with_inputs(name, values, None if seen is None else inputs)

@@ -157,7 +157,7 @@ def _assigned(argument: str, value: Any, model: nn.Module) -> dict[nn.Module, tu
     """The pattern that decides each module, and its value: the one that spells out the most, or else the first."""
     covered = {pattern: _matching(argument, [pattern], model, _OWNER) for pattern in _table(value)}
     found: dict[nn.Module, tuple[str, Any]] = {}
-    for pattern in sorted(reversed(covered), key=lambda pattern: len(re.sub(r"[*?]", "", pattern))):
+    for pattern in sorted([*covered][::-1], key=lambda pattern: len(re.sub(r"[*?]", "", pattern))):
         found |= dict.fromkeys(covered[pattern], (pattern, _table(value)[pattern]))
     return found
 

@@ -157,8 +157,8 @@ def _assigned(argument: str, value: Any, model: nn.Module) -> dict[nn.Module, tu
     """The pattern that decides each module, and its value: the one that spells out the most, or else the first."""
     covered = {pattern: _matching(argument, [pattern], model, _OWNER) for pattern in _table(value)}
     found: dict[nn.Module, tuple[str, Any]] = {}
-    for pattern in sorted([*covered][::-1], key=lambda pattern: len(re.sub(r"[*?]", "", pattern))):
-        found |= dict.fromkeys(covered[pattern], (pattern, _table(value)[pattern]))
+    for pattern in sorted(covered, key=lambda pattern: -len(re.sub(r"[*?]", "", pattern))):
+        found = dict.fromkeys(covered[pattern], (pattern, _table(value)[pattern])) | found
     return found
 
 

@@ -96,7 +96,7 @@ struct LoggedProblem {
 };
 
 /// Adds each distinct problem to the file as it first occurs, and its count at `stop_log` or at exit. "%i" in its name
-/// becomes the process id. The environment variable NYBBLE_GEMM_LOG starts a log too.
+/// becomes the process id. The environment variable NYBBLE_GEMM_LOG starts a log too. Logs nest.
 NYBBLE_API void start_log(const std::filesystem::path& path);
 NYBBLE_API void stop_log();
 /// Each problem once, in the order of the file.

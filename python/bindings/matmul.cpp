@@ -35,7 +35,7 @@ class Arguments {
  private:
   void take(const char* key, nb::handle value) {
     const std::string_view name = key;
-    const auto view = [&] { return arrays_.emplace_back("matmul", key, value).view(); };
+    const auto view = [&] { return arrays_.emplace_back("matmul", name == "alphas" ? "alpha" : key, value).view(); };
     const auto text = [&] { return nb::cast<std::string_view>(value); };
     using Tensors = std::pair<std::string_view, std::optional<TensorView> MatmulOptions::*>;
     for (const auto& [known, member] : {Tensors{"alphas", &MatmulOptions::alphas},

@@ -130,8 +130,10 @@ def _take_output_scheme(given: dict[str, Any]) -> None:
     given["seed"] = seed_for(like, given.get("seed"), scheme.rounding == "stochastic")
     if "out_multiplier" in given:
         multiplier = given["out_multiplier"]
-        if isinstance(multiplier, numbers.Real) and not 0 < float(multiplier) < float("inf"):
-            raise ArgumentError(f"matmul: out_multiplier is {multiplier}, expected a positive number")
+        if isinstance(multiplier, numbers.Real) and not 2.0**-126 <= float(multiplier) <= 2.0**126:
+            raise ArgumentError(
+                f"matmul: out_multiplier is {multiplier}, expected a positive number from 2**-126 to 2**126"
+            )
         given["out_multiplier"] = like_array(multiplier, like)
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import operator
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -86,8 +87,16 @@ def explain(a: Array, b: Array, **options: Any) -> Explanation:
         raise ArgumentTypeError(f"explain: matmul has no argument {name!r}")
     if options.get("out_scheme") is not None and options.get("seed") is None:
         options["seed"] = 0  # asking must not advance a generator
-    problem, *rest = _core.explain(_matmul.arguments({"a": a, "b": b} | options))
-    return Explanation(json.loads(problem), *rest)
+    found = _core.explain(_matmul.arguments({"a": a, "b": b} | options))
+    return Explanation(json.loads(found[0]), *found[1:])
+
+
+def _json(problem: Problem) -> str:
+    check_type("problem", problem, dict)
+    try:
+        return json.dumps(problem, default=operator.index)
+    except TypeError as error:
+        raise ArgumentTypeError(f"problem holds more than names, integers and flags: {error}") from None
 
 
 def _read(reader: Any, path: Path) -> list[tuple[Any, ...]]:
@@ -117,8 +126,10 @@ def save(path: Path, record: Record, *, gpu: int = 0) -> None:
     """Adds a record to a file, for this CPU or for GPU number `gpu`. Of two for one problem, the later wins."""
     check_type("path", path, (str, os.PathLike))
     check_type("record", record, Record)
+    check_type("solution", record.solution, str)
+    check_type("seconds", record.seconds, (int, float))
     check_integer("gpu", gpu)
-    _core.save_record(path, json.dumps(record.problem), gpu, record.solution, record.seconds)
+    _core.save_record(path, _json(record.problem), gpu, record.solution, record.seconds)
 
 
 @contextlib.contextmanager
@@ -138,13 +149,14 @@ def read_log(path: Path) -> list[tuple[Problem, int]]:
 
 
 def _race(problem: Problem, solutions: list[str] | None, seconds: float, rotating_bytes: int, gpu: int) -> BenchResult:
-    check_type("problem", problem, dict)
+    for solution in solutions or ():
+        check_type("a solution", solution, str)
     check_integer("rotating_bytes", rotating_bytes, bits=64)
     check_integer("gpu", gpu)
     check_type("seconds", seconds, (int, float))
     if not 0 <= seconds <= 3600:
         raise ArgumentError(f"seconds is {seconds}, expected 0 to 3600")
-    named, entries, best = _core.bench(json.dumps(problem), gpu, solutions, seconds, rotating_bytes)
+    named, entries, best = _core.bench(_json(problem), gpu, solutions, seconds, rotating_bytes)
     timings = [Timing(*entry) for entry in entries]
     return BenchResult(json.loads(named), timings, timings[best])
 

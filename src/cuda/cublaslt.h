@@ -34,6 +34,8 @@ inline DataType type_of(DType dtype) {
   return dtype == DType::kFloat32 ? CUDA_R_32F : (dtype == DType::kBFloat16 ? CUDA_R_16BF : CUDA_R_16F);
 }
 
+inline constexpr Index kLongestLine = Index{1} << 28;  // cuBLASLt is wrong from a leading dimension of 2^31 bytes
+
 /// All that the choice of a kernel depends on. Every pointer and leading dimension is a multiple of 16 bytes.
 struct LtProblem {
   struct Side {

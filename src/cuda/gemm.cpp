@@ -5,8 +5,6 @@
 namespace nybble::cuda {
 namespace {
 
-constexpr Index kLongestSum = Index{1} << 28;  // cuBLASLt is wrong from a leading dimension of 2^31 bytes
-
 /// One way to run a product on cuBLASLt. With `direct` it writes the result itself, and otherwise float32 sums.
 struct Attempt {
   StagedOperand a;
@@ -141,7 +139,7 @@ class GpuProduct {
       problem.out_stride = jobs_.count > 1 ? problem.a.lines * problem.out_leading : 0;
       return Attempt{a, w, problem, false};
     }
-    if (problem.a.lines != out_.rows || problem.w.lines != out_.cols ||
+    if (problem.a.lines != out_.rows || problem.w.lines != out_.cols || out_.row_stride >= kLongestLine ||
         !Epilogue{call_, jobs_, a.owed, w.owed}.fits_cublaslt()) {
       return std::nullopt;
     }
@@ -212,8 +210,9 @@ bool is_empty(const GemmJob& job) { return job.a.lines == 0 || job.w.lines == 0;
 
 void gemm(const Context& ctx, const GemmCall& call, const Solution* solution, bool is_forced) {
   for (const GemmJob& job : call.jobs) {
-    if (job.a.depth * numerics::part_count(call.precision) > kLongestSum) {
-      throw ShapeError("linear: a has ", job.a.depth, " columns, but a GPU sums at most 2^28 elements and their parts");
+    if (std::max({job.a.depth * numerics::part_count(call.precision), job.a.lines, job.w.lines}) > kLongestLine) {
+      throw ShapeError("linear: the product is ", job.a.lines, " x ", job.a.depth, " x ", job.w.lines,
+                       ", but a GPU takes at most 2^28 elements a side");
     }
   }
   const Queue queue(ctx);

@@ -117,9 +117,9 @@ void StagedOperand::plan_wide(DType dtype) {
   const Index cols = side.sum_is_contiguous ? depth : x_.lines;
   const Matrix& plain = x_.plain;
   const bool in_place = !x_.is_quantized() && plain.dtype == dtype && plain.cols == cols && plain.col_stride == 1 &&
-                        plain.row_stride >= cols && plain.row_stride % 8 == 0 && is_aligned(plain.data) &&
-                        x_.terms == 1 && x_.route.precision == Precision::kFloat32 && x_.stride % 8 == 0 &&
-                        x_.stride >= 0;
+                        plain.row_stride >= cols && plain.row_stride % 8 == 0 && plain.row_stride < kLongestLine &&
+                        is_aligned(plain.data) && x_.terms == 1 && x_.route.precision == Precision::kFloat32 &&
+                        x_.stride % 8 == 0 && x_.stride >= 0;
   decoded = in_place ? plain : Matrix{nullptr, dtype, rows, cols, round_up(cols, 8), 1};
   side.type = type_of(dtype);
   side.stride = in_place || x_.stride == 0 ? x_.stride : decoded.rows * decoded.row_stride;

@@ -15,13 +15,14 @@ namespace {
 class Matmul {
  public:
   Matmul(const Context& ctx, const Operand& a, const Operand& b, const MatmulOptions& options,
-         const Scheme* out_scheme = nullptr, const QuantizeOptions* quantize_options = nullptr)
+         const Scheme* out_scheme = nullptr, const QuantizeOptions& quantize_options = {})
       : ctx_(ctx),
         options_(options),
         shapes_(check_matmul(ctx, a, b, options, out_scheme)),
         a_(ctx, a, rotations_cancel(a, as_weight(b))),
         w_(ctx, as_weight(b), rotations_cancel(a, as_weight(b))),
         request_{options.group_sizes.has_value(), out_scheme, options.solution},
+        quantize_options_(quantize_options),
         call_{.alpha = options.alpha,
               .beta = options.beta,
               .activation = options.activation,
@@ -31,7 +32,7 @@ class Matmul {
               .amax = options.amax ? options.amax->as<float>() : nullptr,
               .precision = options.precision.value_or(Precision::kFloat32),
               .narrow_cores = options.narrow_cores,
-              .quantize_options = quantize_options} {
+              .quantize_options = &quantize_options_} {
     make_outputs(a.dtype());
     take_inputs();
     make_jobs();
@@ -53,7 +54,7 @@ class Matmul {
   QuantizedTensor run_quantized() {
     run();
     if (call_.quantized == nullptr) {
-      backend::quantize(ctx_, out_, std::array{&std::as_const(quantized_)}, *call_.quantize_options);
+      backend::quantize(ctx_, out_, std::array{&std::as_const(quantized_)}, quantize_options_);
     }
     return quantized_;
   }
@@ -67,13 +68,13 @@ class Matmul {
                           : ctx_.empty(shapes_.result, options_.out_dtype.value_or(a_dtype));
       return;
     }
-    if (call_.quantize_options->delayed && !request_.out_scheme->can_be_delayed()) {
+    if (quantize_options_.delayed && !request_.out_scheme->can_be_delayed()) {
       throw ValueError("matmul: out_multiplier needs a scheme with one exact scale a tensor, such as fp8");
     }
     out_ = {{nullptr, DType::kFloat32, shapes_.result, ctx_.device}, nullptr};
-    quantized_ = allocate_quantized(ctx_, shapes_.result, DType::kFloat32, *request_.out_scheme, Axis::kRow,
-                                    *call_.quantize_options);
-    if (!shapes_.b_is_vector && backend::gemm_can_quantize(ctx_, quantized_, *call_.quantize_options)) {
+    quantized_ =
+        allocate_quantized(ctx_, shapes_.result, DType::kFloat32, *request_.out_scheme, Axis::kRow, quantize_options_);
+    if (!shapes_.b_is_vector && backend::gemm_can_quantize(ctx_, quantized_, quantize_options_)) {
       call_.quantized = &quantized_;
     } else {
       out_ = ctx_.empty(shapes_.result, DType::kFloat32);
@@ -104,6 +105,12 @@ class Matmul {
       if (operand->plain() != nullptr && is_overwritten(*operand->plain(), false)) {
         operand->copy();
       }
+    }
+    if (a_.plain() != nullptr && shapes_.b_batch.count() == 1 && !a_.merged()) {
+      a_.copy();  // so that it is one tall matrix, whatever its strides
+    }
+    if (quantize_options_.delayed) {
+      quantize_options_.delayed->multiplier = readable(quantize_options_.delayed->multiplier);
     }
     if (options_.alphas) {
       TensorView alphas = readable(*options_.alphas);
@@ -174,6 +181,7 @@ class Matmul {
   GemmSource a_;
   GemmSource w_;
   GemmRequest request_;
+  QuantizeOptions quantize_options_;
   GemmCall call_;
   Tensor out_;  ///< with no memory, if the back end quantizes
   QuantizedTensor quantized_;
@@ -193,15 +201,14 @@ Tensor matmul(const Context& ctx, const Operand& a, const Operand& b, const Matm
 
 QuantizedTensor matmul_quantized(const Context& ctx, const Operand& a, const Operand& b, const Scheme& scheme,
                                  const MatmulOptions& options, const QuantizeOptions& quantize_options) {
-  QuantizedTensor q = Matmul(ctx, a, b, options, &scheme, &quantize_options).run_quantized();
+  QuantizedTensor q = Matmul(ctx, a, b, options, &scheme, quantize_options).run_quantized();
   q.dtype = a.dtype();  // so that a chain of products keeps its type
   return q;
 }
 
 tuning::Explanation tuning::explain(const Context& ctx, const Operand& a, const Operand& b,
                                     const MatmulOptions& options, const std::optional<Scheme>& out_scheme) {
-  const QuantizeOptions defaults;
-  return Matmul(ctx, a, b, options, out_scheme ? &*out_scheme : nullptr, &defaults).explain();
+  return Matmul(ctx, a, b, options, out_scheme ? &*out_scheme : nullptr).explain();
 }
 
 }  // namespace nybble

@@ -16,7 +16,12 @@ double median(std::vector<double> values) {
 }
 
 /// Wide enough for the coarsest rounding that the problem allows, and far below what a wrong sum gives.
-double tolerance_of(const GemmProblem& problem) { return problem.out_scheme ? 0.3 : 0.03; }
+double tolerance_of(const GemmProblem& problem) {
+  const auto is_float32 = [](const OperandType& x) { return !x.scheme && x.dtype == DType::kFloat32; };
+  const bool rounds = !is_float32(problem.a) || !is_float32(problem.b) || problem.out_dtype != DType::kFloat32 ||
+                      problem.precision != Precision::kFloat32;
+  return problem.out_scheme ? 0.3 : (rounds ? 0.03 : 1e-4);
+}
 
 bool have_same_bits(std::span<const Tensor> left, std::span<const Tensor> right) {
   return std::ranges::equal(left, right, [](const Tensor& x, const Tensor& y) {

@@ -8,8 +8,8 @@
 #include <random>
 #include <utility>
 
-#include "core/backend.h"
 #include "nybble/transfer.h"
+#include "ops/common.h"
 
 namespace nybble::tuning {
 namespace {
@@ -52,6 +52,10 @@ Tensor random_tensor(const Context& ctx, const Shape& shape, DType dtype, float 
 void check_problem(const Context& ctx, const GemmProblem& p) {
   if (ctx.device.type != p.device) {
     throw ValueError("bench: the problem is for another kind of device than ", ctx.device);
+  }
+  for (const std::optional<DType> dtype :
+       {std::optional(p.a.dtype), std::optional(p.b.dtype), std::optional(p.out_dtype), p.c, p.bias, p.aux}) {
+    check_floating("bench", "a dtype of the problem", dtype.value_or(DType::kFloat32));
   }
   if (p.batch < 1 || (p.groups != 0 && p.batch != 1)) {
     throw ValueError("bench: batch is ", p.batch, ", expected at least 1, and just 1 with groups");

@@ -322,3 +322,39 @@ def ones(*shape):
 def test_an_argument_is_honoured_or_refused(make, message):
     with pytest.raises(nybble.NybbleError, match=message):
         nybble.matmul(**{"a": ones(2, 4), "b": ones(4, 3)} | make())
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("token", "weight"), [(1e36, 1e-30), (1e-37, 1e30), (1e-39, 1e30)])
+def test_a_few_extreme_tokens_give_the_ordinary_product(target, dtype, token, weight):
+    x, w = torch.full((2, 256), token, dtype=dtype), nybble.quantize(torch.full((16, 256), weight), "mxfp8")
+
+    y = nybble.linear(x, w, out_dtype=torch.float32)
+
+    torch.testing.assert_close(y.double(), x.double() @ w.dequantize().double().T, rtol=1e-5, atol=0)
+
+
+def test_the_strides_of_a_batch_change_no_bit():
+    x, w = torch.randn(4, 4, 256).transpose(0, 1), nybble.quantize(torch.randn(64, 256), "mxfp4")
+
+    assert_same(nybble.matmul(x, w, transpose_b=True), nybble.linear(x.contiguous(), w))
+
+
+def test_outputs_may_interleave_but_not_overlap():
+    a, b, memory = torch.ones(8, 4), torch.ones(4, 16), torch.zeros(8, 48)
+
+    nybble.matmul(a, b, activation="squared_relu", out=memory[:, :16], aux=memory[:, 16:32], bias_grad=memory[3, 32:])
+
+    assert memory[3, ::16].tolist() == [16, 4, 128]
+    with pytest.raises(nybble.ArgumentError, match="out and aux share memory"):
+        nybble.matmul(a, b, out=memory[:, :16], aux=memory[:, 15:31])
+
+
+def test_the_amax_may_replace_the_output_multiplier():
+    state = torch.tensor([0.5])
+
+    q = nybble.matmul(torch.ones(5, 32), torch.ones(32, 7), out_scheme="fp8", out_multiplier=state, amax=state)
+
+    assert (q.dequantize() == state).all()
+    assert state.item() == 32

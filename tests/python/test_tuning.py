@@ -154,6 +154,13 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, record, read)
             read(tmp_path / name)
 
 
+def test_a_record_that_names_no_threads_is_for_the_default(operands, tmp_path):
+    tuning.save(tmp_path / "records", tuning.Record({"m": np.int64(64), "n": 64, "k": 256}, SOLUTION))
+    tuning.load(tmp_path / "records")
+
+    assert tuning.explain(*operands).origin == "tuned"
+
+
 def test_the_stored_sample_opens(tmp_path, record):
     sample = (ROOT / "tests/samples/tuning_records_v1.jsonl").read_text().splitlines()
     here = "".join(json.dumps(json.loads(line) | {"device": record["device"]}) + "\n" for line in sample)
@@ -177,7 +184,8 @@ def test_a_log_adds_up_runs_keeps_other_lines_and_outlives_a_kill(tmp_path, oper
     log.write_text("my notes")
     python("import os; nybble.matmul(a, b); os.kill(os.getpid(), 9)", NYBBLE_GEMM_LOG=log)
     with tuning.log(log):
-        nybble.matmul(*operands)
+        with tuning.log(os.devnull):
+            nybble.matmul(*operands)
         nybble.matmul(*operands)
     nybble.matmul(*operands)
 
@@ -212,12 +220,14 @@ def calls():
     yield x.bfloat16(), w.T, {"activation": "gelu", "backward": True, "aux": wide["c"], "bias_grad": w[:, 0].clone()}
     yield x.half(), stack.half(), {"group_sizes": [30, 0, 10], "bias": w[:, 0]}
     yield x.expand(3, -1, -1), stack, {"out_scheme": "mxfp8"}
+    yield x[:0], nybble.quantize(w, "nvfp4"), {"transpose_b": True}
+    yield nybble.quantize(x, "mxfp4"), nybble.quantize(w * 1e-36, "mxfp4"), {"transpose_b": True}
     yield x[:2], nybble.quantize(w, "nvfp4"), {"transpose_b": True, "out_scheme": "nvfp4"}
     yield nybble.quantize(x, VARIANTS["mxfp6_e3m2"]), nybble.quantize(w.T, "mxfp4"), {}
     yield nybble.quantize(x, VARIANTS["nvfp4_rht"]), nybble.quantize(w.T, VARIANTS["nvfp4_rht"], axis="column"), {}
 
 
-@pytest.mark.parametrize("index", range(7))
+@pytest.mark.parametrize("index", range(9))
 def test_the_tuner_replays_the_problem_of_a_call_and_every_candidate_is_right(index):
     a, b, options = list(calls())[index]
     explanation = tuning.explain(a, b, **options)
@@ -227,6 +237,7 @@ def test_the_tuner_replays_the_problem_of_a_call_and_every_candidate_is_right(in
     assert result.problem == explanation.problem
     assert [timing.failure for timing in result.timings] == [""] * len(result.timings)
     assert result.best.seconds > 0
+    nybble.matmul(a, b, solution=explanation.solution, **options)
 
 
 def test_bench_gives_a_table_csv_json_and_a_plot(tmp_path):
@@ -252,6 +263,7 @@ def test_bench_gives_a_table_csv_json_and_a_plot(tmp_path):
         ("bench -m 4 -n 4 -k 4 --plot plot.txt", "--plot is plot.txt"),
         ("bench -m 9999999 -n 9999999 -k 4", "the problem needs about"),
         ("bench empty -m 4", "exclude each other"),
+        ("bench bytes", "is uint8, expected float32"),
         ("tune empty", "holds no problem"),
         ("tune absent", "No such file"),
     ],
@@ -259,6 +271,7 @@ def test_bench_gives_a_table_csv_json_and_a_plot(tmp_path):
 def test_a_command_names_the_cause_of_a_failure(arguments, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("empty").touch()
+    Path("bytes").write_text('{"m": 256, "n": 256, "k": 256, "bias": "uint8"}')
 
     result = command(*arguments.split(), *QUICK)
 

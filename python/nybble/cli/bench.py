@@ -131,19 +131,27 @@ def bench(
             tuning.load(records)
         entries = problems.logged(log) if log else [(_with_defaults(given, bias, accumulate), 1)]
         rows: list[Row] = []
+        failures = []
         timing: dict[str, Any] = {"seconds": seconds, "rotating_bytes": rotate << 20, "gpu": gpu}
         with progress_bar() as bar:
             for problem, count in bar.track(entries, description="Timing") if len(entries) > 1 else entries:
                 problem = problems.with_threads(problem, threads)
-                result = tuning.tune(problem, **timing) if every else tuning.bench(problem, solution or (), **timing)
-                rows += _rows(result, count)
+                try:
+                    result = (
+                        tuning.tune(problem, **timing) if every else tuning.bench(problem, solution or (), **timing)
+                    )
+                    rows += _rows(result, count)
+                except nybble.NybbleError as error:
+                    failures.append(f"{problems.label(problem)}: {error}")
+        if not rows:
+            raise nybble.ArgumentError("\n".join(failures))
         if as_json:
             typer.echo(json.dumps(rows, indent=2))
         else:
             (_print_csv if as_csv else _print_table)(rows)
         if plot:
             _plot(rows, plot)
-    failed = [row for row in rows if row["failure"]]
-    for row in failed:
-        typer.echo(f"nybble: {row['solution']} failed: {row['failure']}", err=True)
-    raise typer.Exit(1 if failed else 0)
+    failures += [f"{row['solution']} failed: {row['failure']}" for row in rows if row["failure"]]
+    for failure in failures:
+        typer.echo(f"nybble: {failure}", err=True)
+    raise typer.Exit(1 if failures else 0)

@@ -97,7 +97,7 @@ void run_many(const Context& ctx, const GemmCall& call, const Schedule& wish, co
 
 }  // namespace
 
-void gemm(const Context& ctx, const GemmCall& call, const Solution* solution, bool /*is_forced*/) {
+void gemm(const Context& ctx, const GemmCall& call, const Solution* solution, bool is_forced) {
   if (call.formula != nullptr) {
     float32_loop_of(*call.formula);  // compiles it here, where that may throw
   }
@@ -109,6 +109,10 @@ void gemm(const Context& ctx, const GemmCall& call, const Solution* solution, bo
     std::fill_n(job.bias_grad, job.bias_grad != nullptr ? job.w.lines : 0, 0.0F);
   }
   const Schedule wish = solution != nullptr ? Schedule::of(*solution) : Schedule{};
+  const auto is_tall = [](const GemmJob& job) { return job.a.lines > kMostDotTokens; };
+  if (is_forced && wish.flow == Flow::kDot && !call.jobs.empty() && std::ranges::all_of(call.jobs, is_tall)) {
+    throw ValueError("solution 'dot' does not support this problem: every group has over ", kMostDotTokens, " rows");
+  }
   std::optional<TileQuantizer> storage;
   const TileQuantizer* quantizer = call.quantized != nullptr
                                        ? &storage.emplace(ctx, std::span(&call.quantized, 1), *call.quantize_options)
@@ -130,8 +134,8 @@ bool gemm_can_quantize(const Context& /*ctx*/, const QuantizedTensor& out, const
 std::vector<Solution> gemm_solutions(const Context& ctx, const GemmCall& call) {
   const GemmJob& largest = *std::ranges::max_element(call.jobs, {}, [&](const GemmJob& j) { return work_of(j, call); });
   const Division division(ctx, call, {});
-  if (work_of(largest, call) == 0) {
-    return {Schedule{Flow::kBlocked}.solution()};
+  if (work_of(largest, call) == 0 || largest.a.depth == 0) {
+    return {Schedule{}.solution()};
   }
   const CpuProduct product(call, largest, {}, division.threads_of(largest), nullptr);
   const bool is_alone = call.jobs.size() == 1;

@@ -1,6 +1,7 @@
 #include "cpu/gemm/plan.h"
 
 #include <algorithm>
+#include <limits>
 
 namespace nybble::cpu {
 namespace {
@@ -149,9 +150,28 @@ void place_scales(GemmInput& x, Family family, ScaleRange range) {
   }
 }
 
+/// The exponents of the largest magnitude in each of a few plain rows.
+ScaleRange range_of_rows(const Matrix& x) {
+  std::array<float, kMostDotTokens> largest{};
+  const auto scan = [&]<class Bits>(Bits /*unused*/) {
+    for (Index row = 0; row < x.rows; ++row) {
+      const auto* values = static_cast<const Bits*>(static_cast<const void*>(x.at(row, 0)));
+      Bits most = 0;
+      for (Index col = 0; col < x.cols; ++col) {
+        most = std::max<Bits>(most, values[col * x.col_stride] & std::numeric_limits<Bits>::max());
+      }
+      largest[row] = numerics::from_bits(static_cast<u32>(most) << (32 - 8 * sizeof(Bits)));
+    }
+  };
+  if (x.dtype != DType::kFloat16) {  // which has no extremes
+    x.dtype == DType::kFloat32 ? scan(std::int32_t{}) : scan(std::int16_t{});
+  }
+  return range_of(largest);
+}
+
 GemmPlan plan_dots(GemmInput& a, GemmInput& w, GemmPlan plan, const KernelTraits& traits) {
   const QuantizedMatrix& q = *w.q;  // NOLINT(bugprone-unchecked-optional-access)
-  const ScaleRange a_range = range_of(a);
+  const ScaleRange a_range = a.q ? range_of(a) : range_of_rows(a.plain);
   // Block scales meet float32 partial sums alone, unless `a` owes a factor too. Reading them all would take long.
   const bool a_owes = a.q && (block_length(a) == Block::kWhole || a.q->globals != nullptr);
   const bool meets_no_scale = block_length(w) != Block::kWhole && q.globals == nullptr && !a_owes;
@@ -205,6 +225,7 @@ GemmPlan plan_gemm(GemmInput& a, GemmInput& w, const KernelTraits& traits, Force
       .k = a.depth, .a = type_of(a, false), .b = type_of(w, true), .precision = std::max(a.precision, w.precision)};
   GemmPlan plan{.family = forced == ForcedOrder::kFloat32 ? Family::kFloat32 : family_of(problem, traits),
                 .terms = numerics::terms_of(a.parts, w.parts)};
+  plan.nominal_family = plan.family;
   if (forced == ForcedOrder::kNone && takes_dots(problem, a.rows)) {
     return plan_dots(a, w, plan, traits);
   }

@@ -52,8 +52,9 @@ enum class ForcedOrder : std::uint8_t { kNone, kFloat32, kPanels };
 struct GemmPlan {
   bool is_dot = false;  ///< whether lanes run along the sum, for a few tokens; there are then no panels
   Family family = Family::kFloat32;
-  Index period = 0;       ///< elements in each partial sum that is scaled; 0 if none is
-  Index panel_depth = 0;  ///< elements that are summed from zero before they join the total
+  Family nominal_family = Family::kFloat32;  ///< that of the types, before the range of the scales is known
+  Index period = 0;                          ///< elements in each partial sum that is scaled; 0 if none is
+  Index panel_depth = 0;                     ///< elements that are summed from zero before they join the total
   numerics::Terms terms;
 };
 

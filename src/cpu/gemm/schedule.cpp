@@ -60,7 +60,7 @@ Solution Schedule::solution() const {
 }
 
 const char* obstacle(Flow flow, Family family, bool a_runs_across, bool w_runs_across) {
-  if (flow == Flow::kBlocked) {
+  if (flow == Flow::kBlocked || flow == Flow::kDot) {
     return nullptr;
   }
   if (family == Family::kInt8) {
@@ -101,9 +101,9 @@ Index Workload::strip_count(const Schedule& schedule) const {
 Schedule Workload::complete(Schedule wish, int most_threads) const {
   const auto can_take = [&](Flow flow) {
     return (flow == Flow::kDot) == plan.is_dot &&
-           obstacle(flow, plan.family, a.runs_across_lines(), w.runs_across_lines()) == nullptr;
+           obstacle(flow, plan.nominal_family, a.runs_across_lines(), w.runs_across_lines()) == nullptr;
   };
-  // A solution knows types, but not each group's rows, nor the scales that can change the family.
+  // A solution does not know each group's rows.
   if (wish.flow && !can_take(*wish.flow)) {
     wish = {.threads = wish.threads};
   }

@@ -113,10 +113,8 @@ void check_outputs(const Context& ctx, const MatmulOptions& options, const Matmu
     if (x != nullptr && !has_distinct_elements(*x)) {
       throw ValueError("matmul: ", name, " has strides ", x->strides, ", under which elements share memory");
     }
-    // Strided outputs can interleave, as the halves of a wider matrix do.
     for (const auto& [other_name, other] : std::span(outputs.begin(), output)) {
-      if (x != nullptr && other != nullptr && may_overlap(*x, *other) &&
-          (x->data == other->data || x->is_contiguous() || other->is_contiguous())) {
+      if (x != nullptr && other != nullptr && may_share_elements(*x, *other)) {
         throw ValueError("matmul: the outputs ", other_name, " and ", name, " share memory");
       }
     }

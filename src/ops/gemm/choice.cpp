@@ -91,7 +91,9 @@ void run_gemm(const Context& ctx, const GemmCall& call, const GemmRequest& reque
   if (is_one_problem(call)) {
     const GemmProblem problem = describe(ctx, call, request);
     choice = choose(ctx, problem, request.forced);
-    log_problem(problem);
+    if (problem.m != 0 && problem.n != 0) {
+      log_problem(problem);
+    }
   }
   backend::gemm(ctx, call, choice ? &choice->solution : nullptr, !request.forced.empty());
 }
@@ -111,7 +113,7 @@ tuning::Explanation explain_gemm(const Context& ctx, const GemmCall& call, const
       choice ? choice->reason
              : "no record has this problem on " + backend::device_name(ctx, ctx.device) +
                    (ctx.device.type == Device::Type::kCpu ? ", and the cost model expects it to be the fastest"
-                                                          : ", so cuBLASLt's heuristic picks any algorithm");
+                                                          : ", and it is the default for these types and rows");
   return explanation;
 }
 

@@ -54,50 +54,22 @@ bool warn_on_failure(const Work& work) {
 
 class Log {
  public:
-  static Log& instance() {
-    static Log* const log = [] {
-      auto* made = new Log;
-      const char* path = std::getenv("NYBBLE_GEMM_LOG");  // NOLINT(concurrency-mt-unsafe): read once
-      if (path != nullptr && *path != '\0') {
-        warn_on_failure([&] { made->start(path); });
-      }
-      scheme_names();  // the handler reads this table, which must therefore be made first and destroyed later
-      static_cast<void>(std::atexit([] { warn_on_failure([] { instance().stop(); }); }));
-      pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); },
-                     [] {
-                       instance().calls_ = {};  // they are the parent's to report
-                       instance().mutex_.unlock();
-                     });
-      return made;
-    }();
-    return *log;
-  }
-
-  void start(const fs::path& pattern) {
-    stop();
-    const std::scoped_lock lock(mutex_);
-    pattern_ = fs::current_path() / pattern;
-    append_line(path(), "");
-    is_open_ = true;
-  }
+  explicit Log(const fs::path& pattern) : pattern_(fs::current_path() / pattern) { append_line(path(), ""); }
 
   void add(const GemmProblem& problem) {
-    if (is_open_) {
-      const std::scoped_lock lock(mutex_);
-      if (is_open_ && calls_.add({problem, 1})) {
-        is_open_ = warn_on_failure([&] { append_line(path(), log_line({problem, 1})); });
-      }
+    if (works_ && calls_.add({problem, 1})) {
+      works_ = warn_on_failure([&] { append_line(path(), log_line({problem, 1})); });
     }
   }
 
-  void stop() {
-    const std::scoped_lock lock(mutex_);
-    const Tally calls = std::exchange(calls_, {});
+  void write_counts() const {
     std::error_code error;
-    if (is_open_.exchange(false) && !calls.entries().empty() && fs::is_regular_file(path(), error)) {
-      rewrite_file(path(), [&] { return merged(calls); });
+    if (works_ && !calls_.entries().empty() && fs::is_regular_file(path(), error)) {
+      rewrite_file(path(), [&] { return merged(calls_); });
     }
   }
+
+  void forget() { calls_ = {}; }
 
  private:
   [[nodiscard]] fs::path path() const {
@@ -134,21 +106,77 @@ class Log {
     return text;
   }
 
-  std::mutex mutex_;
-  std::atomic<bool> is_open_ = false;
   fs::path pattern_;
   Tally calls_;
+  bool works_ = true;
+};
+
+/// Logs nest, and each gets every call.
+class OpenLogs {
+ public:
+  static OpenLogs& instance() {
+    static OpenLogs* const logs = [] {
+      auto* made = new OpenLogs;
+      const char* path = std::getenv("NYBBLE_GEMM_LOG");  // NOLINT(concurrency-mt-unsafe): read once
+      if (path != nullptr && *path != '\0') {
+        warn_on_failure([&] { made->start(path); });
+      }
+      scheme_names();  // the handler reads this table, which must therefore be made first and destroyed later
+      static_cast<void>(std::atexit([] {
+        while (instance().is_any_open_) {
+          warn_on_failure([] { instance().stop(); });
+        }
+      }));
+      pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); },
+                     [] {
+                       std::ranges::for_each(instance().logs_, &Log::forget);  // the calls are the parent's to report
+                       instance().mutex_.unlock();
+                     });
+      return made;
+    }();
+    return *logs;
+  }
+
+  void start(const fs::path& pattern) {
+    const std::scoped_lock lock(mutex_);
+    logs_.emplace_back(pattern);
+    is_any_open_ = true;
+  }
+
+  void add(const GemmProblem& problem) {
+    if (is_any_open_) {
+      const std::scoped_lock lock(mutex_);
+      for (Log& log : logs_) {
+        log.add(problem);
+      }
+    }
+  }
+
+  void stop() {
+    const std::scoped_lock lock(mutex_);
+    if (!logs_.empty()) {
+      const Log last = std::move(logs_.back());
+      logs_.pop_back();
+      is_any_open_ = !logs_.empty();
+      last.write_counts();
+    }
+  }
+
+ private:
+  std::mutex mutex_;
+  std::atomic<bool> is_any_open_ = false;
+  std::vector<Log> logs_;
 };
 
 }  // namespace
 
-void log_problem(const GemmProblem& problem) { Log::instance().add(problem); }
+void log_problem(const GemmProblem& problem) { OpenLogs::instance().add(problem); }
 
 namespace tuning {
 
-void start_log(const fs::path& path) { Log::instance().start(path); }
+void start_log(const fs::path& path) { OpenLogs::instance().start(path); }
 
-void stop_log() { Log::instance().stop(); }
+void stop_log() { OpenLogs::instance().stop(); }
 
 Lines<LoggedProblem> read_log(const fs::path& path) {
   Tally all;

@@ -5,6 +5,7 @@
 #include <shared_mutex>
 #include <unordered_map>
 
+#include "nybble/cpu.h"
 #include "nybble/cuda.h"
 #include "ops/gemm/formats.h"
 #include "ops/gemm/text_file.h"
@@ -44,8 +45,12 @@ class Table {
   std::unordered_map<GemmProblem, std::unordered_map<std::string, std::shared_ptr<const Choice>>, ProblemHash> choices_;
 };
 
-void check_usable(const StoredRecord& stored) {
+/// A record that names no threads is for the default.
+void complete_and_check(StoredRecord& stored) {
   const Device::Type type = stored.record.problem.device;
+  if (int& threads = stored.record.problem.threads; type == Device::Type::kCpu && threads == 0) {
+    threads = cpu::default_threads();
+  }
   const int devices = type == Device::Type::kCpu ? 1 : static_cast<int>(cuda::gpus().size());
   std::string present = "no GPU";
   for (int index = 0; index < devices; ++index) {
@@ -65,7 +70,7 @@ tuning::Lines<Record> read_into(Table* table, const std::filesystem::path& path)
   std::vector<std::pair<StoredRecord, std::string>> usable;
   lines.warnings = for_each_line(path, [&](std::string_view line, const std::string& place) {
     StoredRecord stored = parse_record(line);
-    check_usable(stored);
+    complete_and_check(stored);
     usable.emplace_back(std::move(stored), place);
   });
   for (const auto& [stored, place] : usable) {
@@ -124,8 +129,11 @@ Lines<Record> load(const std::filesystem::path& path) { return read_into(&users_
 void unload() { users_records().clear(); }
 
 void save(const Context& ctx, const std::filesystem::path& path, const Record& record) {
-  const StoredRecord stored{record, backend::device_name(ctx, ctx.device)};
-  check_usable(stored);
+  if (!(record.seconds >= 0 && record.seconds < 1e9)) {
+    throw ValueError("save: seconds is ", record.seconds, ", expected a time");
+  }
+  StoredRecord stored{record, backend::device_name(ctx, ctx.device)};
+  complete_and_check(stored);
   append_line(path, record_line(stored));
 }
 

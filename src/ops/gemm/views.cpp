@@ -3,6 +3,8 @@
 #include <bit>
 #include <cstdlib>
 
+#include "core/matrix.h"
+
 namespace nybble {
 namespace {
 
@@ -74,6 +76,31 @@ bool may_overlap(const TensorView& left, const TensorView& right) {
   const auto [left_first, left_last] = span_of(left);
   const auto [right_first, right_last] = span_of(right);
   return left.count() != 0 && right.count() != 0 && left_first < right_last && right_first < left_last;
+}
+
+bool may_share_elements(const TensorView& left, const TensorView& right) {
+  if (!may_overlap(left, right)) {
+    return false;
+  }
+  const auto runs_of = [](const TensorView& x) {
+    const std::optional<Matrix> rows = merge_rows(x);
+    return rows && rows->col_stride != 1 ? std::optional(rows->transposed()) : rows;
+  };
+  const std::optional<Matrix> x = runs_of(left);
+  const std::optional<Matrix> y = runs_of(right);
+  if (!x || !y || x->col_stride != 1 || y->col_stride != 1 || y->row_stride <= 0) {
+    return true;
+  }
+  const Index stride = y->row_stride * size_of(y->dtype);
+  for (Index row = 0; row < x->rows; ++row) {
+    const Index start = x->at(row, 0) - y->data;
+    const Index end = start + x->cols * size_of(x->dtype);
+    const Index last_begun = std::min((end - 1) / stride, y->rows - 1);
+    if (end > 0 && start < last_begun * stride + y->cols * size_of(y->dtype)) {
+      return true;
+    }
+  }
+  return false;
 }
 
 bool is_same_view(const TensorView& left, const TensorView& right) {

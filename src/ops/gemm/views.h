@@ -23,6 +23,8 @@ TensorView unsqueezed(TensorView x, int after);
 
 /// Whether the spans from their first to their last bytes meet.
 bool may_overlap(const TensorView& left, const TensorView& right);
+/// The same, but it knows that the rows of two matrices can interleave, as the halves of a wider one do.
+bool may_share_elements(const TensorView& left, const TensorView& right);
 bool is_same_view(const TensorView& left, const TensorView& right);
 /// Whether no two indices share an element, as far as sorting the strides shows it.
 bool has_distinct_elements(const TensorView& x);

@@ -186,10 +186,10 @@ def test_a_gradient_passes_a_quantized_argument_by():
 
 def test_it_compiles_into_one_graph():
     def model(x, gate, q):
-        y = gated(gated(x, gate), q)
+        y = gated(gated(x, gate), q) + gated(x, x)
         return y, gated(y, 2.0, out_scheme="nvfp4"), gated(q, y, out_scheme=VARIANTS["fp8_block2d"])
 
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
     for rows in (8, 13):
         x, gate = torch.randn(rows, 70, requires_grad=True), torch.randn(70, requires_grad=True)
         q = nybble.quantize(torch.randn(rows, 70), "nvfp4")

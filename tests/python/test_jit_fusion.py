@@ -117,7 +117,7 @@ def test_a_layer_has_the_bits_of_its_parts(make_recipe, function):
 def test_a_layer_runs_unquantized_copied_and_compiled():
     layer = randomised(te.LayerNormMLP(64, 72, activation=gated))
     x, grad = torch.randn(2, 45, 64)
-    compiled = torch.compile(copy.deepcopy(layer), fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(copy.deepcopy(layer), fullgraph=True, dynamic=True, backend="aot_eager")
 
     torch.testing.assert_close(*[torch.autograd.grad(f(x.requires_grad_()), x, grad) for f in (layer, Unfused(layer))])
     assert_all_same(*[run(each, x, grad, recipe.MXFP8BlockScaling()) for each in (compiled, layer)])

@@ -112,108 +112,85 @@ HWY_INLINE void finish_plain(Piece piece, const Epilogue& epilogue) {
   }
 }
 
-/// What comes before and after the activation, with a branch for each option, since the vector units are what is
-/// scarce.
-template <bool kBackward, bool kWhole>
-class FusedPiece {
- public:
-  HWY_INLINE FusedPiece(const Piece& piece, const Epilogue& epilogue)
-      : col_factors_(hn::LoadU(kF32, epilogue.col_factors + piece.col)),
-        bias_(hn::LoadU(kF32, epilogue.bias + piece.col)),
-        total_(hn::Zero(kF32)),
-        largest_(hn::Zero(kI32)),
-        piece_(piece),
-        epilogue_(epilogue),
-        out_(epilogue.out, piece.row, piece.col),
-        c_(epilogue.c ? Column(*epilogue.c, piece.row, piece.col) : Column()),
-        aux_(epilogue.aux ? Column(*epilogue.aux, piece.row, piece.col) : Column()),
-        row_factors_(epilogue.row_factors + piece.row),
-        alphas_(epilogue.alphas),
-        reduces_(epilogue.amax != nullptr || epilogue.column_sums != nullptr) {}
-
-  /// Row `r` of `z`, which the forward pass also saves.
-  [[nodiscard]] HWY_INLINE F32s scaled(Index r) const {
-    const F32s factor = hn::Mul(hn::Set(kF32, row_factors_[r]), col_factors_);
-    F32s z = hn::Load(kF32, piece_.sums + r * kLanes);
+/// All but the activation, with a branch for each option, since the vector units are what is scarce. For each row,
+/// `activate_rows` reads `scaled(r)`, which is `z`, and in the backward pass `saved(r)`, and calls `store(y, r)`.
+template <bool kBackward, bool kWhole, class ActivateRows>
+HWY_INLINE void finish_around(const Piece& piece, const Epilogue& epilogue, const ActivateRows& activate_rows) {
+  const float* sums = piece.sums;
+  const Index col = piece.col;
+  const Index count = piece.count;
+  const Column out(epilogue.out, piece.row, col);
+  const Column c = epilogue.c ? Column(*epilogue.c, piece.row, col) : Column();
+  const Column aux = epilogue.aux ? Column(*epilogue.aux, piece.row, col) : Column();
+  const float* row_factors = epilogue.row_factors + piece.row;
+  const F32s col_factors = hn::LoadU(kF32, epilogue.col_factors + col);
+  const F32s bias = hn::LoadU(kF32, epilogue.bias + col);
+  const float* alphas = epilogue.alphas;
+  const bool reduces = epilogue.amax != nullptr || epilogue.column_sums != nullptr;
+  I32s largest = hn::Zero(kI32);
+  F32s total = hn::Zero(kF32);
+  const auto scaled = [&](Index r) NYBBLE_LAMBDA {
+    const F32s factor = hn::Mul(hn::Set(kF32, row_factors[r]), col_factors);
+    F32s z = hn::Load(kF32, sums + r * kLanes);
     // Alpha stays apart from the factor, as their product could underflow.
-    z = alphas_ == nullptr ? hn::MulAdd(z, factor, bias_)
-                           : hn::MulAdd(z * factor, hn::LoadU(kF32, alphas_ + piece_.col), bias_);
-    if (c_.exists()) {
-      z = hn::MulAdd(hn::Set(kF32, epilogue_.beta), c_.load<kWhole>(r, piece_.count), z);
+    z = alphas == nullptr ? hn::MulAdd(z, factor, bias) : hn::MulAdd(z * factor, hn::LoadU(kF32, alphas + col), bias);
+    if (c.exists()) {
+      z = hn::MulAdd(hn::Set(kF32, epilogue.beta), c.load<kWhole>(r, count), z);
     }
-    if (!kBackward && aux_.exists()) {
-      aux_.store<kWhole>(z, r, piece_.count);
+    if (!kBackward && aux.exists()) {
+      aux.store<kWhole>(z, r, count);
     }
     return z;
-  }
-
-  [[nodiscard]] HWY_INLINE F32s saved(Index r) const { return aux_.load<kWhole>(r, piece_.count); }
-
-  HWY_INLINE void store(F32s y, Index r) {
-    if (reduces_) {
-      largest_ = hn::Max(largest_, hn::BitCast(kI32, hn::Abs(y)));
-      total_ += y;
+  };
+  const auto saved = [&](Index r) NYBBLE_LAMBDA { return aux.load<kWhole>(r, count); };
+  const auto store = [&](F32s y, Index r) NYBBLE_LAMBDA {
+    if (reduces) {
+      largest = hn::Max(largest, hn::BitCast(kI32, hn::Abs(y)));
+      total += y;
     }
-    out_.store<kWhole>(y, r, piece_.count);
+    out.store<kWhole>(y, r, count);
+  };
+  activate_rows(scaled, saved, store);
+  if (epilogue.amax != nullptr) {
+    const auto amax = static_cast<u32>(hn::ReduceMax(kI32, hn::IfThenElseZero(hn::FirstN(kI32, count), largest)));
+    *epilogue.amax = std::max(*epilogue.amax, amax);
   }
-
-  HWY_INLINE void store_reductions() const {
-    if (epilogue_.amax != nullptr) {
-      const I32s inside = hn::IfThenElseZero(hn::FirstN(kI32, piece_.count), largest_);
-      *epilogue_.amax = std::max(*epilogue_.amax, static_cast<u32>(hn::ReduceMax(kI32, inside)));
-    }
-    if (epilogue_.column_sums != nullptr) {
-      hn::StoreU(total_, kF32,
-                 epilogue_.column_sums + piece_.row / kTileRows * epilogue_.column_sums_stride + piece_.col);
-    }
+  if (epilogue.column_sums != nullptr) {
+    hn::StoreU(total, kF32, epilogue.column_sums + piece.row / kTileRows * epilogue.column_sums_stride + col);
   }
-
- private:
-  F32s col_factors_;
-  F32s bias_;
-  F32s total_;
-  I32s largest_;
-  Piece piece_;
-  const Epilogue& epilogue_;
-  Column out_;
-  Column c_;
-  Column aux_;
-  const float* row_factors_;
-  const float* alphas_;
-  bool reduces_;
-};
+}
 
 template <Activation kActivation, bool kBackward, bool kWhole>
 HWY_NOINLINE void finish_fused(const Piece& piece, const Epilogue& epilogue) {
-  FusedPiece<kBackward, kWhole> fused(piece, epilogue);
-  for (Index r = 0, rows = piece.rows; r < rows; ++r) {
-    const F32s z = fused.scaled(r);
-    fused.store(kBackward ? z * activation_slope<kActivation>(fused.saved(r)) : activate<kActivation>(z), r);
-  }
-  fused.store_reductions();
+  finish_around<kBackward, kWhole>(piece, epilogue, [&](auto& scaled, auto& saved, auto& store) NYBBLE_LAMBDA {
+    for (Index r = 0, rows = piece.rows; r < rows; ++r) {
+      const F32s z = scaled(r);
+      store(kBackward ? z * activation_slope<kActivation>(saved(r)) : activate<kActivation>(z), r);
+    }
+  });
 }
 
 /// A user's formula takes all rows of the piece as one.
 template <bool kBackward, bool kWhole>
 HWY_NOINLINE void finish_with_formula(const Piece& piece, const Epilogue& epilogue) {
-  constexpr Index kSize = round_up(kTileRows * kLanes, kFormulaChunk);
-  HWY_ALIGN float saved[kSize];
-  HWY_ALIGN float z[kSize];
-  HWY_ALIGN float y[kSize];
-  FusedPiece<kBackward, kWhole> fused(piece, epilogue);
-  const Index size = round_up(piece.rows * kLanes, kFormulaChunk);
-  for (Index r = 0; r < size / kLanes; ++r) {
-    hn::Store(r < piece.rows ? fused.scaled(r) : hn::Zero(kF32), kF32, z + r * kLanes);
-    if (kBackward) {
-      hn::Store(r < piece.rows ? fused.saved(r) : hn::Zero(kF32), kF32, saved + r * kLanes);
+  finish_around<kBackward, kWhole>(piece, epilogue, [&](auto& scaled, auto& saved, auto& store) NYBBLE_LAMBDA {
+    constexpr Index kSize = round_up(kTileRows * kLanes, kFormulaChunk);
+    HWY_ALIGN float aux[kSize];
+    HWY_ALIGN float z[kSize];
+    HWY_ALIGN float y[kSize];
+    const Index size = round_up(piece.rows * kLanes, kFormulaChunk);
+    for (Index r = 0; r < size / kLanes; ++r) {
+      hn::Store(r < piece.rows ? scaled(r) : hn::Zero(kF32), kF32, z + r * kLanes);
+      if (kBackward) {
+        hn::Store(r < piece.rows ? saved(r) : hn::Zero(kF32), kF32, aux + r * kLanes);
+      }
     }
-  }
-  const FormulaOperand operands[] = {{pointer_cast<char>(saved)}, {pointer_cast<char>(z)}, {pointer_cast<char>(y)}};
-  float32_loop_of (*epilogue.formula)(operands + (kBackward ? 0 : 1), 1, size);
-  for (Index r = 0; r < piece.rows; ++r) {
-    fused.store(hn::Load(kF32, y + r * kLanes), r);
-  }
-  fused.store_reductions();
+    const FormulaOperand operands[] = {{pointer_cast<char>(aux)}, {pointer_cast<char>(z)}, {pointer_cast<char>(y)}};
+    float32_loop_of (*epilogue.formula)(operands + (kBackward ? 0 : 1), 1, size);
+    for (Index r = 0; r < piece.rows; ++r) {
+      store(hn::Load(kF32, y + r * kLanes), r);
+    }
+  });
 }
 
 using FinishPiece = void(const Piece& piece, const Epilogue& epilogue);

@@ -30,7 +30,8 @@ def call(
     seed: int | None,
 ) -> Any:
     """`like` is one of the tensors."""
-    inputs, requires_grad = [], False
+    inputs: list[Tensor | QuantizedTensor] = []
+    requires_grad = False
     for x in arguments:
         if isinstance(x, Tensor):
             requires_grad = requires_grad or x.requires_grad
@@ -49,7 +50,7 @@ def call(
     return evaluate(key, inputs, dtype, scheme, seed_for(like, seed, scheme.rounding == "stochastic"))
 
 
-def _as_input(name: str, position: int, x: Any, like: Tensor) -> Tensor | QuantizedTensor:
+def _as_input(name: str, position: int, x: Any, like: Tensor) -> Any:
     if isinstance(x, (float, int, numbers.Real, torch.SymFloat, torch.SymInt)):
         return like.new_ones((), dtype=torch.float32) * x
     if isinstance(x, QuantizedTensor) and isinstance(x.data, Tensor):
@@ -73,6 +74,8 @@ def _run(path: str, tensors: Sequence[Tensor], layout: Layout, dtype: str | None
 
 def _run_recording(path: str, tensors: Sequence[Tensor], layout: Layout, dtype: str | None) -> Any:
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        if torch.compiler.is_compiling():  # which refuses a tensor that comes twice
+            tensors = [x.view_as(x) for x in tensors]
         return _Evaluate.apply((path, layout, dtype), *tensors)
     return _run(path, tensors, layout, dtype)
 

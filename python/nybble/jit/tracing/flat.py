@@ -21,8 +21,19 @@ Layout: TypeAlias = tuple[int, list[int], str]
 _SCHEME_FIELDS = tuple(field.name for field in dataclasses.fields(Scheme))
 
 
+def fixed(value: Any) -> Any:
+    """`value`, without the symbols that the compiler may have put in the place of its numbers."""
+    if isinstance(value, tuple):
+        return tuple(fixed(item) for item in value)
+    if not (torch.compiler.is_compiling() and isinstance(value, (int, float))):
+        return value
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return guard_scalar(value)
+
+
 def spelled(scheme: Scheme) -> str:
-    return "(" + "".join([f"{getattr(scheme, name)!r}," for name in _SCHEME_FIELDS]) + ")"
+    return repr(fixed(tuple(getattr(scheme, name) for name in _SCHEME_FIELDS)))
 
 
 @functools.lru_cache(maxsize=256)

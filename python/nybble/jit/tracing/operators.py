@@ -10,7 +10,7 @@ from nybble import schemes
 from nybble._arguments import dtype_name, seed_for
 from nybble.errors import ShapeError
 from nybble.jit.tracing.evaluation import evaluate
-from nybble.jit.tracing.flat import flatten, scheme_from, spelled, unflatten
+from nybble.jit.tracing.flat import fixed, flatten, scheme_from, spelled, unflatten
 from nybble.jit.tracing.registry import key_at
 from nybble.schemes import WHOLE_BLOCKS, Scheme
 from nybble.tensor import QuantizedTensor
@@ -80,7 +80,7 @@ def _(tensors: list[Tensor], scale_count: int, sizes: list[int], text: str, *res
     return parts
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _scheme_named(name: str) -> Scheme:
     return schemes.scheme(name)
 
@@ -90,7 +90,7 @@ def quantized_result(
 ) -> QuantizedTensor:
     scheme = out_scheme if isinstance(out_scheme, Scheme) else _scheme_named(out_scheme)
     chosen = seed_for(like, seed, scheme.rounding == "stochastic")
-    seeds = ("", chosen) if isinstance(chosen, Tensor) else (f"{chosen}", None)  # as text, since it has 64 bits
+    seeds = ("", chosen) if isinstance(chosen, Tensor) else (repr(fixed(chosen)), None)  # as text, since it has 64 bits
     tensors, layout = flatten(inputs)
     data, scales, *rest = jit_function_quantized(
         [x.detach() for x in tensors], *layout, key, dtype, spelled(scheme), *seeds

@@ -31,18 +31,21 @@ class Function:
     `te.LayerNormMLP` and `nybble.fused.activation`, where two are the halves of a gate.
 
     Attributes:
-        arity: How many arguments it takes.
         key: A digest of its code.
     """
 
     def __init__(self, name: str, graph: Graph, defaults: dict[str, float], debug: bool, lineinfo: bool) -> None:
         self.__name__ = name
-        self.arity = len(graph.names)
         self.key = registry.define(name, graph, debug, lineinfo)
         self._graph = graph
         self._names = graph.names
         self._defaults = defaults
         self._flags = debug, lineinfo
+
+    @property
+    def arity(self) -> int:
+        """How many arguments it takes."""
+        return len(self._names)
 
     @property
     def source(self) -> str:

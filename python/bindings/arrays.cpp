@@ -4,6 +4,8 @@
 #include <bit>
 #include <memory>
 
+#include "exchange.h"
+
 namespace nybble::python {
 
 namespace dlpack = nb::dlpack;
@@ -106,6 +108,27 @@ TensorView view_of(const char* op, const char* name, nb::handle object, const dl
   return view;
 }
 
+dlpack::dltensor read_table(const ExchangeTable& table, const char* op, const char* name, nb::handle object) {
+  dlpack::dltensor tensor;
+  if (table.view_from_object(object.ptr(), &tensor) != 0) {
+    PyErr_Clear();
+    if (const std::string device = describe(object, "device"); device != "cpu" && !device.starts_with("cuda")) {
+      refuse_device(op, name, object);
+    }
+    throw TypeError(op, ": ", name, " has layout ", describe(object, "layout"), " and dtype ",
+                    describe(object, "dtype"), ", expected a dense tensor with memory of its own");
+  }
+  return tensor;
+}
+
+void* stream_of(const ExchangeTable& table, int device) {
+  void* stream = emulated_device ? emulated_stream : nullptr;
+  if (!emulated_device && table.current_stream(nb::device::cuda::value, device, &stream) != 0) {
+    throw nb::python_error();
+  }
+  return stream;
+}
+
 struct Exported {
   ManagedTensor managed;
   Tensor tensor;
@@ -151,23 +174,33 @@ Array::Array(const char* op, const char* name, nb::handle object)
   }
 }
 
-void Array::read_exchanged(const char* op, const char* name, nb::handle object) {
-  // PyTorch can negate a view lazily, and the exchange would drop that sign.
+bool is_lazily_negated(nb::handle object) {
   static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
   const nb::object method = nb::getattr(object, is_neg, nb::none());
-  if (!method.is_none() && method().is(Py_True)) {
+  return !method.is_none() && method().is(Py_True);
+}
+
+std::optional<Exchanged> exchange(const char* op, const char* name, nb::handle object) {
+  const ExchangeTable* table = exchange_table(object.type());
+  if (table == nullptr) {
+    return std::nullopt;
+  }
+  Exchanged found{read_table(*table, op, name, object), {}};
+  if (emulated_device || found.tensor.device.device_type == nb::device::cuda::value) {
+    found.device = {Device::Type::kCuda, emulated_device.value_or(found.tensor.device.device_id)};
+  } else if (found.tensor.device.device_type != nb::device::cpu::value) {
+    refuse_device(op, name, object);
+  }
+  return found;
+}
+
+void* current_stream_of(nb::handle object, int device) { return stream_of(*exchange_table(object.type()), device); }
+
+void Array::read_exchanged(const char* op, const char* name, nb::handle object) {
+  if (is_lazily_negated(object)) {
     object = object_ = object.attr("resolve_neg")();
   }
-  dlpack::dltensor tensor;
-  if (table_->view_from_object(object.ptr(), &tensor) != 0) {
-    PyErr_Clear();
-    if (const std::string device = describe(object, "device"); device != "cpu" && !device.starts_with("cuda")) {
-      refuse_device(op, name, object);
-    }
-    throw TypeError(op, ": ", name, " has layout ", describe(object, "layout"), " and dtype ",
-                    describe(object, "dtype"), ", expected a dense tensor with memory of its own");
-  }
-  view_ = view_of(op, name, object, tensor);
+  view_ = view_of(op, name, object, read_table(*table_, op, name, object));
   if (emulated_device) {
     view_.device = {Device::Type::kCuda, *emulated_device};
   }
@@ -195,13 +228,7 @@ void Array::emulate_gpu(std::optional<int> device, std::uintptr_t stream) {
   emulated_stream = std::bit_cast<void*>(stream);
 }
 
-void* Array::current_stream() const {
-  void* stream = emulated_device ? emulated_stream : nullptr;
-  if (!emulated_device && table_->current_stream(nb::device::cuda::value, view_.device.index, &stream) != 0) {
-    throw nb::python_error();
-  }
-  return stream;
-}
+void* Array::current_stream() const { return stream_of(*table_, view_.device.index); }
 
 nb::tuple to_tuple(const Shape& shape) {
   nb::list sizes;

@@ -30,7 +30,7 @@ def wheel_folders() -> list[str]:
     """Where NVIDIA's Python packages, which PyTorch depends on, keep NVRTC and cuBLASLt."""
     package = importlib.util.find_spec("nvidia")
     roots = package.submodule_search_locations or [] if package else []
-    return [os.path.join(root, part, "lib") for root in roots for part in ("cu13", "cuda_nvrtc", "cublas")]
+    return [os.path.join(root, part, "lib") for root in roots for part in ("cu13", "cuda_nvrtc", "cublas", "nvjitlink")]
 
 
 def libraries() -> list[Library]:

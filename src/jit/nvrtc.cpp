@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <deque>
 #include <memory>
 
 #include "jit/shared_library.h"
@@ -145,9 +146,24 @@ void* create(const Program& program) {
   return handle;
 }
 
+/// NVRTC copies paths into the line table of its PTX without escaping quotes, so such a folder goes by another name.
+void rename_quoted(std::vector<std::string>& folders, std::deque<ScratchFolder>& links) {
+  for (std::string& folder : folders) {
+    if (folder.find('"') != std::string::npos) {
+      const std::filesystem::path link = links.emplace_back().path() / "include";
+      std::filesystem::create_directory_symlink(folder, link);
+      folder = link;
+    }
+  }
+}
+
 /// The image, the PTX, the log, and then the symbols.
-std::vector<std::string> run_compiler(const Program& program, const GpuTarget& target) {
+std::vector<std::string> run_compiler(Program program, const GpuTarget& target) {
   const Nvrtc& api = nvrtc();
+  std::deque<ScratchFolder> links;
+  if (program.debug || program.lineinfo) {
+    rename_quoted(program.include_dirs, links);
+  }
   void* handle = create(program);
   const std::unique_ptr<void*, decltype(api.nvrtcDestroyProgram)> cleanup(&handle, api.nvrtcDestroyProgram);
   for (const std::string& name : target.names) {

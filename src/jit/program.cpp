@@ -90,8 +90,8 @@ class IncludeScanner {
 std::string line_directive(int line, std::string_view path) {
   std::string directive = "#line " + std::to_string(line) + " \"";
   for (const char c : path) {
-    const bool is_control = static_cast<unsigned char>(c) < ' ';
-    directive.append(c == '"' || c == '\\' ? "\\" : "").push_back(is_control ? '_' : c);
+    const bool is_unsafe = static_cast<unsigned char>(c) < ' ' || c == '"';  // NVRTC copies a quote into PTX unescaped
+    directive.append(c == '\\' ? "\\" : "").push_back(is_unsafe ? '_' : c);
   }
   return directive + "\"\n";
 }

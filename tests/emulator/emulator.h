@@ -6,7 +6,9 @@
 #include <map>
 #include <string>
 
-#include "block.h"
+#include "jit/harness/block.h"
+
+using EmulatedKernel = nybble::harness::Entry;
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 

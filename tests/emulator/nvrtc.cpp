@@ -1,14 +1,17 @@
 // NVRTC. The real one must accept each kernel; the "cubin" that nybble then gets is the path of a build for the host.
+// A user's program keeps its real cubin and PTX: see recipe.h.
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <cstring>
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <span>
 #include <vector>
 
 #include "emulator.h"
+#include "recipe.h"
 
 // NOLINTBEGIN(readability-identifier-naming): these are NVRTC's names.
 #define REAL(name) real<decltype(name)>("EMULATED_NVRTC", #name)
@@ -21,8 +24,40 @@ struct Program {
   void* real = nullptr;
   std::string source;
   std::string headers;
-  std::string library;
+  std::vector<std::string> names;
+  std::string image;
+
+  [[nodiscard]] bool is_a_users() const { return source.starts_with("#include \"nybble/kernel/prelude.h\""); }
 };
+
+/// The real cubin, and after it the recipe for building the same kernels for the host.
+std::string image_with_recipe(const Program& program, std::span<const char* const> options) {
+  std::size_t size = 0;
+  real<int(void*, std::size_t*)>("EMULATED_NVRTC", "nvrtcGetCUBINSize")(program.real, &size);
+  std::string image(size, '\0');
+  if (size == 0) {
+    return image;
+  }
+  real<int(void*, char*)>("EMULATED_NVRTC", "nvrtcGetCUBIN")(program.real, image.data());
+  std::string recipe = step(Step::kSource, program.source);
+  for (const std::string_view option : options) {
+    const bool is_toolkit =
+        option.ends_with("cccl") ||
+        std::filesystem::exists(std::string(option.substr(option.find('=') + 1)) + "/cooperative_groups.h");
+    if (option.starts_with("--include-path=") && !is_toolkit) {
+      recipe += step(Step::kFolder, option.substr(option.find('=') + 1));
+    } else if (option.starts_with("-D")) {
+      recipe += step(Step::kDefine, option.substr(2));
+    }
+  }
+  for (std::size_t i = 0; i < program.names.size(); i += 2) {  // each kernel is followed by its signature
+    const char* symbol = nullptr;
+    real<int(void*, const char*, const char**)>("EMULATED_NVRTC", "nvrtcGetLoweredName")(
+        program.real, program.names[i].c_str(), &symbol);
+    recipe += step(Step::kKernel, std::string(symbol).append("=").append(program.names[i], 1));
+  }
+  return with_recipe(image, recipe);
+}
 
 bool run(std::vector<std::string> words) {
   std::vector<char*> arguments(words.size() + 1);
@@ -42,8 +77,9 @@ bool compile_for_host(Program& program) {
   const std::string folder =
       KERNEL_DIR "/" + std::to_string(std::hash<std::string>()(program.headers + warp + sanitizers + __TIME__));
   const std::string stem = folder + "/" + std::to_string(std::hash<std::string>()(program.source));
-  program.library = stem + ".so";
-  if (std::filesystem::exists(program.library)) {
+  const std::string library = stem + ".so";
+  program.image = library + '\0';
+  if (std::filesystem::exists(library)) {
     return true;
   }
   std::filesystem::create_directories(folder);
@@ -73,7 +109,7 @@ bool compile_for_host(Program& program) {
                           own + ".so"});
   if (built) {
     std::filesystem::rename(own + ".cu", stem + ".cu");
-    std::filesystem::rename(own + ".so", program.library);
+    std::filesystem::rename(own + ".so", library);
   }
   return built;
 }
@@ -117,13 +153,12 @@ EXPORT int nvrtcGetProgramLog(void* handle, char* log) {
 }
 
 EXPORT int nvrtcGetCUBINSize(void* handle, std::size_t* size) {
-  *size = static_cast<Program*>(handle)->library.size() + 1;
+  *size = static_cast<Program*>(handle)->image.size();
   return 0;
 }
 
 EXPORT int nvrtcGetCUBIN(void* handle, char* cubin) {
-  const std::string& library = static_cast<Program*>(handle)->library;
-  std::memcpy(cubin, library.c_str(), library.size() + 1);
+  std::ranges::copy(static_cast<Program*>(handle)->image, cubin);
   return 0;
 }
 
@@ -136,6 +171,7 @@ EXPORT int nvrtcGetLTOIR(void* handle, char* code) {
 }
 
 EXPORT int nvrtcAddNameExpression(void* handle, const char* expression) {
+  static_cast<Program*>(handle)->names.emplace_back(expression);
   return REAL(nvrtcAddNameExpression)(static_cast<Program*>(handle)->real, expression);
 }
 
@@ -143,8 +179,15 @@ EXPORT int nvrtcGetLoweredName(void* handle, const char* expression, const char*
   return REAL(nvrtcGetLoweredName)(static_cast<Program*>(handle)->real, expression, name);
 }
 
-EXPORT int nvrtcGetPTXSize(void* handle, std::size_t* size) { return nvrtcGetCUBINSize(handle, size); }
-EXPORT int nvrtcGetPTX(void* handle, char* ptx) { return nvrtcGetCUBIN(handle, ptx); }
+EXPORT int nvrtcGetPTXSize(void* handle, std::size_t* size) {
+  const auto& program = *static_cast<Program*>(handle);
+  return program.is_a_users() ? REAL(nvrtcGetPTXSize)(program.real, size) : nvrtcGetCUBINSize(handle, size);
+}
+
+EXPORT int nvrtcGetPTX(void* handle, char* ptx) {
+  const auto& program = *static_cast<Program*>(handle);
+  return program.is_a_users() ? REAL(nvrtcGetPTX)(program.real, ptx) : nvrtcGetCUBIN(handle, ptx);
+}
 
 EXPORT int nvrtcCompileProgram(void* handle, int count, const char* const* options) {
   auto& program = *static_cast<Program*>(handle);
@@ -155,6 +198,10 @@ EXPORT int nvrtcCompileProgram(void* handle, int count, const char* const* optio
   std::size_t cubin_bytes = 0;
   REAL(nvrtcGetCUBINSize)(program.real, &cubin_bytes);
   counter("cubins") += cubin_bytes != 0 ? 1 : 0;
+  if (program.is_a_users()) {
+    program.image = image_with_recipe(program, std::span(options, count));
+    return 0;
+  }
   return compile_for_host(program) ? 0 : kCompilationFailed;
 }
 // NOLINTEND(readability-identifier-naming)

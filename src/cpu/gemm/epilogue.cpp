@@ -112,118 +112,125 @@ HWY_INLINE void finish_plain(Piece piece, const Epilogue& epilogue) {
   }
 }
 
-/// All but the activation, with a branch for each option, since the vector units are what is scarce. For each row,
-/// `activate_rows` reads `scaled(r)`, which is `z`, and in the backward pass `saved(r)`, and calls `store(y, r)`.
-template <bool kBackward, bool kWhole, class ActivateRows>
-HWY_INLINE void finish_around(const Piece& piece, const Epilogue& epilogue, const ActivateRows& activate_rows) {
-  const float* sums = piece.sums;
-  const Index col = piece.col;
-  const Index count = piece.count;
-  const Column out(epilogue.out, piece.row, col);
-  const Column c = epilogue.c ? Column(*epilogue.c, piece.row, col) : Column();
-  const Column aux = epilogue.aux ? Column(*epilogue.aux, piece.row, col) : Column();
-  const float* row_factors = epilogue.row_factors + piece.row;
+/// Fills a vector of `z` for each row and, in the backward pass, one of `saved`.
+template <bool kWhole>
+HWY_INLINE void scale_piece(Piece piece, const Epilogue& epilogue, F32s* HWY_RESTRICT z, F32s* HWY_RESTRICT saved) {
+  const auto [sums, row, rows, col, count] = piece;
+  const float* row_factors = epilogue.row_factors + row;
   const F32s col_factors = hn::LoadU(kF32, epilogue.col_factors + col);
   const F32s bias = hn::LoadU(kF32, epilogue.bias + col);
   const float* alphas = epilogue.alphas;
-  const bool reduces = epilogue.amax != nullptr || epilogue.column_sums != nullptr;
-  I32s largest = hn::Zero(kI32);
-  F32s total = hn::Zero(kF32);
-  const auto scaled = [&](Index r) NYBBLE_LAMBDA {
+  for (Index r = 0; r < rows; ++r) {
     const F32s factor = hn::Mul(hn::Set(kF32, row_factors[r]), col_factors);
-    F32s z = hn::Load(kF32, sums + r * kLanes);
+    const F32s sum = hn::Load(kF32, sums + r * kLanes);
     // Alpha stays apart from the factor, as their product could underflow.
-    z = alphas == nullptr ? hn::MulAdd(z, factor, bias) : hn::MulAdd(z * factor, hn::LoadU(kF32, alphas + col), bias);
-    if (c.exists()) {
-      z = hn::MulAdd(hn::Set(kF32, epilogue.beta), c.load<kWhole>(r, count), z);
+    z[r] = alphas == nullptr ? hn::MulAdd(sum, factor, bias)
+                             : hn::MulAdd(sum * factor, hn::LoadU(kF32, alphas + col), bias);
+  }
+  if (epilogue.c) {
+    const Column c(*epilogue.c, row, col);
+    const F32s beta = hn::Set(kF32, epilogue.beta);
+    for (Index r = 0; r < rows; ++r) {
+      z[r] = hn::MulAdd(beta, c.load<kWhole>(r, count), z[r]);
     }
-    if (!kBackward && aux.exists()) {
-      aux.store<kWhole>(z, r, count);
+  }
+  if (epilogue.aux) {
+    const Column aux(*epilogue.aux, row, col);
+    const bool backward = epilogue.backward;
+    for (Index r = 0; r < rows; ++r) {
+      backward ? void(saved[r] = aux.load<kWhole>(r, count)) : aux.store<kWhole>(z[r], r, count);
     }
-    return z;
-  };
-  const auto saved = [&](Index r) NYBBLE_LAMBDA { return aux.load<kWhole>(r, count); };
-  const auto store = [&](F32s y, Index r) NYBBLE_LAMBDA {
-    if (reduces) {
-      largest = hn::Max(largest, hn::BitCast(kI32, hn::Abs(y)));
-      total += y;
+  }
+}
+
+/// In a loop of nothing else, so that many of an activation's long chains overlap. Returns `z` or `y`.
+HWY_NOINLINE const F32s* activate_all(const Epilogue& epilogue, F32s* z, F32s* saved, F32s* y, Index count) {
+  if (epilogue.formula != nullptr) {
+    const Index size = round_up(count * kLanes, kFormulaChunk);
+    std::fill(z + count, z + size / kLanes, hn::Zero(kF32));
+    std::fill(saved + count, saved + size / kLanes, hn::Zero(kF32));
+    const FormulaOperand operands[] = {{pointer_cast<char>(saved)}, {pointer_cast<char>(z)}, {pointer_cast<char>(y)}};
+    FormulaLoop* loop = float32_loop_of(*epilogue.formula);
+    loop(operands + (epilogue.backward ? 0 : 1), 1, size);
+    return y;
+  }
+  const bool backward = epilogue.backward;
+  with_activation(epilogue.activation, [&]<Activation kActivation>() HWY_ATTR {
+    for (Index i = 0; backward && i < count; ++i) {
+      z[i] *= activation_slope<kActivation>(saved[i]);
     }
-    out.store<kWhole>(y, r, count);
-  };
-  activate_rows(scaled, saved, store);
+    for (Index i = 0; !backward && i < count; ++i) {
+      z[i] = activate<kActivation>(z[i]);
+    }
+  });
+  return z;
+}
+
+template <bool kWhole>
+HWY_INLINE void store_piece(Piece piece, const Epilogue& epilogue, const F32s* HWY_RESTRICT y) {
+  const auto [sums, row, rows, col, count] = piece;
+  const Column out(epilogue.out, row, col);
+  for (Index r = 0; r < rows; ++r) {
+    out.store<kWhole>(y[r], r, count);
+  }
   if (epilogue.amax != nullptr) {
+    I32s largest = hn::Zero(kI32);
+    for (Index r = 0; r < rows; ++r) {
+      largest = hn::Max(largest, hn::BitCast(kI32, hn::Abs(y[r])));
+    }
     const auto amax = static_cast<u32>(hn::ReduceMax(kI32, hn::IfThenElseZero(hn::FirstN(kI32, count), largest)));
     *epilogue.amax = std::max(*epilogue.amax, amax);
   }
   if (epilogue.column_sums != nullptr) {
-    hn::StoreU(total, kF32, epilogue.column_sums + piece.row / kTileRows * epilogue.column_sums_stride + col);
+    F32s total = hn::Zero(kF32);
+    for (Index r = 0; r < rows; ++r) {
+      total += y[r];
+    }
+    hn::StoreU(total, kF32, epilogue.column_sums + row / kTileRows * epilogue.column_sums_stride + col);
   }
 }
 
-template <Activation kActivation, bool kBackward, bool kWhole>
-HWY_NOINLINE void finish_fused(const Piece& piece, const Epilogue& epilogue) {
-  finish_around<kBackward, kWhole>(piece, epilogue, [&](auto& scaled, auto& saved, auto& store) NYBBLE_LAMBDA {
-    for (Index r = 0, rows = piece.rows; r < rows; ++r) {
-      const F32s z = scaled(r);
-      store(kBackward ? z * activation_slope<kActivation>(saved(r)) : activate<kActivation>(z), r);
-    }
-  });
-}
-
-/// A user's formula takes all rows of the piece as one.
-template <bool kBackward, bool kWhole>
-HWY_NOINLINE void finish_with_formula(const Piece& piece, const Epilogue& epilogue) {
-  finish_around<kBackward, kWhole>(piece, epilogue, [&](auto& scaled, auto& saved, auto& store) NYBBLE_LAMBDA {
-    constexpr Index kSize = round_up(kTileRows * kLanes, kFormulaChunk);
-    HWY_ALIGN float aux[kSize];
-    HWY_ALIGN float z[kSize];
-    HWY_ALIGN float y[kSize];
-    const Index size = round_up(piece.rows * kLanes, kFormulaChunk);
-    for (Index r = 0; r < size / kLanes; ++r) {
-      hn::Store(r < piece.rows ? scaled(r) : hn::Zero(kF32), kF32, z + r * kLanes);
-      if (kBackward) {
-        hn::Store(r < piece.rows ? saved(r) : hn::Zero(kF32), kF32, aux + r * kLanes);
-      }
-    }
-    const FormulaOperand operands[] = {{pointer_cast<char>(aux)}, {pointer_cast<char>(z)}, {pointer_cast<char>(y)}};
-    float32_loop_of (*epilogue.formula)(operands + (kBackward ? 0 : 1), 1, size);
-    for (Index r = 0; r < piece.rows; ++r) {
-      store(hn::Load(kF32, y + r * kLanes), r);
-    }
-  });
-}
-
-using FinishPiece = void(const Piece& piece, const Epilogue& epilogue);
-
-template <bool kWhole>
-FinishPiece* fused_kernel(const Epilogue& epilogue) {
-  if (epilogue.formula != nullptr) {
-    return epilogue.backward ? &finish_with_formula<true, kWhole> : &finish_with_formula<false, kWhole>;
+/// Calls `body(piece, index)`.
+template <class Body>
+HWY_INLINE void for_each_piece(const float* sums, Index panel_floats, Region region, const Body& body) {
+  for (Index i = 0, col = 0; col < region.cols; ++i, col += kLanes) {
+    body(Piece{sums + i * panel_floats, region.row, region.rows, region.col + col, std::min(kLanes, region.cols - col)},
+         i);
   }
-  return with_activation(epilogue.activation, [&]<Activation kActivation>() HWY_ATTR {
-    return epilogue.backward ? &finish_fused<kActivation, true, kWhole> : &finish_fused<kActivation, false, kWhole>;
+}
+
+/// For up to a register tile's columns.
+HWY_NOINLINE void finish_fused(const float* sums, Index panel_floats, Region region, const Epilogue& epilogue) {
+  constexpr Index kVectors = round_up(kTilePanels * kTileRows * kLanes, kFormulaChunk) / kLanes;
+  F32s z[kVectors];
+  F32s saved[kVectors];
+  F32s of_formula[kVectors];
+  const auto is_dense = [](const std::optional<Matrix>& x) { return !x || x->col_stride == 1; };
+  const bool dense = epilogue.out.col_stride == 1 && is_dense(epilogue.c) && is_dense(epilogue.aux);
+  for_each_piece(sums, panel_floats, region, [&](Piece piece, Index i) NYBBLE_LAMBDA {
+    dense&& piece.count == kLanes ? scale_piece<true>(piece, epilogue, z + i * piece.rows, saved + i * piece.rows)
+                                  : scale_piece<false>(piece, epilogue, z + i * piece.rows, saved + i * piece.rows);
+  });
+  const F32s* y = activate_all(epilogue, z, saved, of_formula, ceil_div(region.cols, kLanes) * region.rows);
+  for_each_piece(sums, panel_floats, region, [&](Piece piece, Index i) NYBBLE_LAMBDA {
+    dense&& piece.count == kLanes ? store_piece<true>(piece, epilogue, y + i * piece.rows)
+                                  : store_piece<false>(piece, epilogue, y + i * piece.rows);
   });
 }
 
 void finish_tile(float* sums, Index panel_floats, Region region, const Epilogue& epilogue) {
-  const auto for_each_piece = [&](const auto& finish) NYBBLE_LAMBDA {
-    for (Index col = 0; col < region.cols; col += kLanes, sums += panel_floats) {
-      finish(Piece{sums, region.row, region.rows, region.col + col, std::min(kLanes, region.cols - col)});
-    }
-  };
   if (epilogue.is_plain) {
     with_element_type(epilogue.out.dtype, [&]<class T>(T*) NYBBLE_LAMBDA {
-      for_each_piece([&](const Piece& piece) NYBBLE_LAMBDA { finish_plain<T>(piece, epilogue); });
+      for_each_piece(sums, panel_floats, region,
+                     [&](Piece piece, Index) NYBBLE_LAMBDA { finish_plain<T>(piece, epilogue); });
     });
     return;
   }
-  const auto is_dense = [](const std::optional<Matrix>& x) { return !x || x->col_stride == 1; };
-  FinishPiece* finish_whole = epilogue.out.col_stride == 1 && is_dense(epilogue.c) && is_dense(epilogue.aux)
-                                  ? fused_kernel<true>(epilogue)
-                                  : fused_kernel<false>(epilogue);
-  for_each_piece([&](const Piece& piece) NYBBLE_LAMBDA {
-    (piece.count == kLanes ? finish_whole : fused_kernel<false>(epilogue))(piece, epilogue);
-  });
+  constexpr Index kCols = kTilePanels * kLanes;
+  for (Index col = 0; col < region.cols; col += kCols) {
+    finish_fused(sums + col / kLanes * panel_floats, panel_floats,
+                 {region.row, region.col + col, region.rows, std::min(kCols, region.cols - col)}, epilogue);
+  }
 }
 
 void finish_squares(float* sums, Side staged, Region region, const Epilogue& epilogue) {

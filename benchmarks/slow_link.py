@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-ELEMENTS = 4 << 20
+ELEMENTS = 25 << 19  # DDP's default bucket
 
 
 def shell(command: str) -> None:
@@ -52,7 +52,7 @@ def run_rank(rank: int, store: str, rates: list[str]) -> None:
     columns = {}
     for rate in rates:
         shell(f"tc qdisc replace dev {device} root tbf rate {rate} burst 128kb latency 50ms")
-        columns[rate] = race_together(contenders, calls=2, rounds=3)
+        columns[rate] = race_together(contenders, calls=1, rounds=3)
     rows = [
         [name, f"{sent[name] / 1e6:.2f} ({sent[name] / sent['Gloo']:.3f}x)"]
         + [f"{seconds[name] * 1e3:.1f} ({seconds[name] / seconds['Gloo']:.2f}x)" for seconds in columns.values()]

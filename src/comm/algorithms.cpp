@@ -34,10 +34,13 @@ std::vector<Shard> shards_of(std::span<const Index> counts) {
 }
 
 Algorithm choose_algorithm(const Transport& transport, const Wire& wire, Index count) {
-  // Two ranks move the same bytes either way, but two-shot halves the work of a scheme.
-  const bool no_gain = count <= kFrame && wire.scheme != nullptr && transport.size() == 2;
-  const Index extra_bytes = wire.bytes(count) * (transport.size() - (wire.scheme == nullptr ? 2 : 1));
-  return no_gain || extra_bytes <= transport.latency_bytes() ? Algorithm::kOneShot : Algorithm::kTwoShot;
+  const Index bytes = wire.bytes(count);
+  bool one_shot = bytes * (transport.size() - 1) <= transport.latency_bytes();
+  if (transport.size() <= 2) {  // the bytes are the same either way, but two-shot halves the work of a scheme
+    one_shot = wire.scheme != nullptr ? count <= kFrame
+                                      : !transport.replies_in_place() || bytes <= 4 * transport.latency_bytes();
+  }
+  return one_shot ? Algorithm::kOneShot : Algorithm::kTwoShot;
 }
 
 void Collective::all_reduce(const std::byte* x, std::byte* out, Index count, Algorithm algorithm) {
@@ -80,7 +83,7 @@ void Collective::two_shot(const std::byte* x, std::byte* out, Index count) {
   };
   const auto second_shot = [&](Index offset, const float* sums, const Amax& of_sums) {
     const Shard own = shards[rank].piece(offset, length);
-    open_shared(own.count);
+    open_shared(own.count, sums == nullptr);
     finish_sum(sums, own, of_sums, round_.outbox[rank], out);
     collect(out, shards, offset, length, rank);
   };
@@ -188,7 +191,7 @@ Collective::Amax Collective::measure(const std::byte* x, std::span<const Shard> 
 void Collective::scatter(const std::byte* x, std::span<const Shard> shards, Index offset, Index length,
                          const Amax& amax) {
   const int kept = wire_.scheme == nullptr ? transport_.rank() : -1;  // a plain piece can be read where it lies
-  round_.is_shared = false;
+  round_.is_shared = round_.is_reply = false;
   for (int peer = 0; peer < transport_.size(); ++peer) {
     round_.sent[peer] = peer == kept ? 0 : wire_.bytes(shards[peer].piece(offset, length).count);
   }
@@ -214,7 +217,8 @@ void Collective::share(const std::byte* x, Shard piece, const Amax& amax) {
   }
 }
 
-void Collective::open_shared(Index count) {
+void Collective::open_shared(Index count, bool is_reply) {
+  round_.is_reply = is_reply;
   round_.is_shared = true;
   std::ranges::fill(round_.sent, wire_.bytes(count));
   transport_.open(round_);

@@ -58,7 +58,7 @@ class Collective {
   /// One round each. The first sends every rank its piece, and the second sends one piece to all.
   void scatter(const std::byte* x, std::span<const Shard> shards, Index offset, Index length, const Amax& amax);
   void share(const std::byte* x, Shard piece, const Amax& amax);
-  void open_shared(Index count);
+  void open_shared(Index count, bool is_reply = false);
   /// Exchanges what is open, and decodes each rank's piece but that of `skipped` into `out`.
   void collect(std::byte* out, std::span<const Shard> shards, Index offset, Index length, int skipped = -1);
   void expect(Index count);

@@ -40,11 +40,14 @@ Routes::Routes(const std::string& address, int rank, int size, const Communicato
 }
 
 void Routes::try_shared_memory() {
-  std::shared_ptr<Segment> made;
-  why_not_shared_ = attempt(*network_, [&] { made = rank() == 0 ? Membership::make_segment(size()) : nullptr; });
+  std::shared_ptr<Segment> segment;
+  why_not_shared_ = attempt(*network_, [&] { segment = rank() == 0 ? Membership::make_segment(size()) : nullptr; });
   if (why_not_shared_.empty()) {
-    const std::string address = gather_one(*network_, made ? Text(made->address()) : Text())[0].str();
-    why_not_shared_ = attempt(*network_, [&] { shared_ = enter(address, rank(), size(), options_); });
+    const std::string address = gather_one(*network_, segment ? Text(segment->address()) : Text())[0].str();
+    why_not_shared_ = attempt(*network_, [&] { segment = Segment::open(address); });
+  }
+  if (why_not_shared_.empty()) {  // only now, as slots for the ranks of many hosts would be large
+    why_not_shared_ = attempt(*network_, [&] { shared_ = enter(segment->address(), rank(), size(), options_); });
   }
   if (why_not_shared_.empty()) {
     host_ = shared_.get();

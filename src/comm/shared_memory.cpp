@@ -5,7 +5,7 @@
 namespace nybble::comm {
 namespace {
 
-constexpr Index kLeastCapacity = 128 << 10;
+constexpr Index kLeastCapacity = 512 << 10;
 
 }  // namespace
 

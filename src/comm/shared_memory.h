@@ -15,6 +15,8 @@ class SharedMemory final : public SlotTransport {
 
   [[nodiscard]] Index capacity() const override { return capacity_; }
   [[nodiscard]] Index latency_bytes() const override { return 16 << 10; }
+  /// A cache line then crosses between two cores once each way, and is never shared.
+  [[nodiscard]] bool replies_in_place() const override { return size() == 2; }
   void begin(const Context& /*ctx*/, const Signature& call) override { call_ = call; }
 
  private:

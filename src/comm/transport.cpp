@@ -12,6 +12,11 @@ Index stride_of(const Transport& transport, const Round& round) {
 }  // namespace
 
 void SlotTransport::open(Round& round) {
+  reply_ = round.is_reply && replies_in_place() ? round.outbox[1 - rank()] : nullptr;
+  if (reply_ != nullptr) {
+    std::ranges::fill(round.outbox, const_cast<std::byte*>(round.inbox[1 - rank()]));
+    return;
+  }
   std::byte* own = slot(rank(), next_round_);
   const Index stride = stride_of(*this, round);
   for (int peer = 0; peer < size(); ++peer) {
@@ -23,7 +28,7 @@ void SlotTransport::exchange(Round& round) {
   const std::uint32_t current = next_round_++;
   const Index offset = rank() * stride_of(*this, round);
   for (int peer = 0; peer < size(); ++peer) {
-    round.inbox[peer] = slot(peer, current) + offset;
+    round.inbox[peer] = reply_ != nullptr ? reply_ : slot(peer, current) + offset;
   }
   synchronize(current);
 }

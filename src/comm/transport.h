@@ -15,6 +15,7 @@ struct Round {
   explicit Round(int size) : sent(size), received(size), outbox(size), inbox(size) {}
 
   bool is_shared = false;  ///< whether all get the same message
+  bool is_reply = false;   ///< whether it is as long as those that just came, and may be written over one as it is read
   std::vector<Index> sent;
   std::vector<Index> received;
   std::vector<std::byte*> outbox;
@@ -37,6 +38,9 @@ class Transport {
   [[nodiscard]] virtual Index capacity() const = 0;
   /// The bytes that take about as long to send as a round takes to start.
   [[nodiscard]] virtual Index latency_bytes() const = 0;
+
+  /// Whether it takes up the offer of `Round::is_reply`.
+  [[nodiscard]] virtual bool replies_in_place() const { return false; }
 
   /// The rounds of a call lie between these. If ranks differ in `call`, this or the first round throws Disagreement.
   virtual void begin(const Context& ctx, const Signature& call) = 0;
@@ -68,6 +72,7 @@ class SlotTransport : public Transport {
 
  private:
   std::uint32_t next_round_ = 1;
+  std::byte* reply_ = nullptr;  // where the other rank's comes, if it does in place
 };
 
 /// `bytes` from each rank, one after another, inside a call on a transport of host memory.

@@ -57,7 +57,7 @@ struct Relay {
   std::span<const std::byte* const> sources;  ///< reduced in this order
   Reduction reduction;
 
-  /// Each of the three results is optional. A plain one may lie exactly on a plain source.
+  /// Each of the three results is optional. One may lie exactly on a source of its own kind.
   Wire to;
   std::byte* message = nullptr;
   std::byte* values = nullptr;  ///< what a reader of the message would get, as `to.plain()`

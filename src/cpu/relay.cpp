@@ -112,6 +112,22 @@ bool is_plain_sum(const Relay& work) {
          work.measured == nullptr;
 }
 
+/// Without the fence of `parallel_for`, which a small call would feel.
+void add_on_one_thread(const Relay& work) {
+  const auto add = relay_kernels().add_plain;
+  const auto is_source = [&](const std::byte* result) { return std::ranges::count(work.sources, result) != 0; };
+  if (work.message == nullptr || (is_source(work.message) && is_source(work.values))) {
+    add(work, 0, work.count);
+    return;
+  }
+  // A store first fetches its line, from memory or from another core. A long copy does not.
+  Relay first = work;
+  first.values = is_source(work.message) ? work.message : work.values;
+  first.message = nullptr;
+  add(first, 0, work.count);
+  std::memcpy(first.values == work.values ? work.message : work.values, first.values, work.to.bytes(work.count));
+}
+
 int threads_of(const Context& ctx, const Relay& work) {
   return ctx.threads == 1 ? 1 : threads_for(ctx, kCyclesPerElement * static_cast<double>(work.count));
 }
@@ -130,11 +146,11 @@ void relay(const Context& ctx, const Relay& work) {
   const DefaultFloatMode mode;
   const int threads = threads_of(ctx, work);
   if (is_plain_sum(work)) {
-    const auto add = relay_kernels().add_plain;
-    if (threads == 1) {  // without the fence of `parallel_for`, which a small call would feel
-      add(work, 0, work.count);
+    if (threads == 1) {
+      add_on_one_thread(work);
       return;
     }
+    const auto add = relay_kernels().add_plain;
     parallel_for(threads, ceil_div(work.count, kPlainRun), [&](Index run, int) {
       add(work, run * kPlainRun, std::min(kPlainRun, work.count - run * kPlainRun));
     });

@@ -19,10 +19,11 @@ if(NOT CMAKE_CROSSCOMPILING)
                    -P ${CMAKE_CURRENT_SOURCE_DIR}/installed_package.cmake)
 endif()
 
-# `--target race` runs the collectives under ThreadSanitizer. Only what touches shared memory is compiled again.
-file(GLOB race_sources ${PROJECT_SOURCE_DIR}/src/comm/*.cpp ${PROJECT_SOURCE_DIR}/src/cpu/relay*.cpp)
+# `--target race` runs the collectives under ThreadSanitizer. Only what its threads share is compiled again.
+file(GLOB race_sources ${PROJECT_SOURCE_DIR}/src/comm/*.cpp ${PROJECT_SOURCE_DIR}/src/cpu/relay*.cpp
+     ${PROJECT_SOURCE_DIR}/src/core/allocator.cpp ${PROJECT_SOURCE_DIR}/src/core/scheme.cpp)
 add_executable(nybble_race EXCLUDE_FROM_ALL communicator_test.cpp ${race_sources}
-               "$<FILTER:$<TARGET_OBJECTS:nybble>,EXCLUDE,/src/(comm/[a-z_]+|cpu/relay[a-z_]*)[.]cpp>")
+               "$<FILTER:$<TARGET_OBJECTS:nybble>,EXCLUDE,/src/(comm/[a-z_]+|cpu/relay[a-z_]*|core/allocator|core/scheme)[.]cpp>")
 target_compile_features(nybble_race PRIVATE cxx_std_20)
 target_include_directories(nybble_race PRIVATE $<TARGET_PROPERTY:nybble,INCLUDE_DIRECTORIES>)
 target_compile_options(nybble_race PRIVATE -O1 -g1 -fsanitize=thread -ffp-contract=off -fno-strict-aliasing -w)

@@ -54,9 +54,9 @@ void random_call(Communicator& world, std::mt19937& random, int step) {
     options.scheme->rule = options.scheme->rule == ScaleRule::kExact ? ScaleRule::kPow2 : options.scheme->rule;
   }
   const int root = static_cast<int>(random() % world.size());
-  const std::vector<float> x = pattern(count, step);
-  const std::vector<float> part = pattern(share, step);
-  const std::vector<float> out(count);
+  std::vector<float> x = pattern(count, step);
+  std::vector<float> part = pattern(share, step);
+  std::vector<float> out(count);
   switch (random() % 6) {
     case 0:
       options.algorithm = static_cast<Algorithm>(random() % 2);
@@ -110,6 +110,23 @@ TEST(Communicator, MixedCallsStayInStepWithMoreRanksThanCores) {
     soak(size, steps != nullptr ? std::stoi(steps) : 150);
   }
 }
+
+#ifndef __SANITIZE_THREAD__  // which cannot follow OpenMP
+TEST(Communicator, ThreadsChangeNoBit) {
+  on_ranks(2, [](Communicator& world) {
+    std::vector<float> x(300001);
+    std::mt19937 random(world.rank());
+    std::ranges::generate(x, [&] { return std::normal_distribution<float>()(random); });
+    for (const std::optional<Scheme> wire : {std::optional<Scheme>(), {scheme("mxfp8")}, {scheme("fp8")}}) {
+      std::vector<float> serial(x.size());
+      std::vector<float> threaded(x.size());
+      world.all_reduce({.threads = 1}, view(x), view(serial), {wire});
+      world.all_reduce({.threads = 2}, view(x), view(threaded), {wire});
+      EXPECT_TRUE(serial == threaded);
+    }
+  });
+}
+#endif
 
 TEST(Communicator, NamesARankThatHasClosed) {
   on_ranks(3, [](Communicator& world) {

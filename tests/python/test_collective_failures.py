@@ -69,6 +69,21 @@ def test_a_killed_rank_is_named_long_before_the_timeout(backend):
             assert seconds < 100
 
 
+def exit_before_the_first_call(rank, size):
+    dist.barrier()
+    if rank == 2:
+        time.sleep(0.05)
+        os._exit(0)
+    with pytest.raises(nd.CollectiveError, match="all_reduce: rank 2 has ended"):
+        nd.all_reduce(torch.ones(128))
+
+
+@transports
+def test_a_rank_that_exits_before_the_first_call_is_named(backend):
+    with ranks.Pool(3, backend) as pool:
+        pool.run(exit_before_the_first_call, awaited=[0, 1])
+
+
 @transports
 def test_a_stuck_rank_is_named_at_the_timeout(backend):
     for timeout in (1, 10):  # a busy machine can hold a healthy rank up for longer than the first

@@ -17,7 +17,7 @@ import nybble.distributed as nd
 pytestmark = pytest.mark.cpu_only
 ALGORITHMS = ("one_shot", "two_shot")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-LONG = 140_001  # several rounds of shared memory
+LONG = 40_001  # several frames for each rank
 everywhere = pytest.mark.parametrize(("size", "backend"), [(2, "nybble"), (3, "nybble"), (4, "nybble"), (3, "gloo")])
 on_three = pytest.mark.parametrize("backend", ["nybble", "gloo"])
 
@@ -55,8 +55,10 @@ def test_sums_are_float32_and_round_once_unless_float16_is_asked_for():
 
 
 def every_wire_format(rank, size):
-    for scheme, dtype in [*zip(SCHEMES, itertools.cycle(DTYPES)), *((None, dtype) for dtype in DTYPES)]:
-        xs = inputs(size, LONG, dtype)
+    cases = [(scheme, LONG) for scheme in [None] * 3 + SCHEMES]
+    cases += [(scheme, 600_001) for scheme in (None, "mxfp8", "fp8")]  # more than a round of shared memory
+    for (scheme, count), dtype in zip(cases, itertools.cycle(DTYPES)):
+        xs = inputs(size, count, dtype)
         expected = all_reduced(xs, scheme, "avg")
         for algorithm in ALGORITHMS:
             assert_same(nd.all_reduce(xs[rank].clone(), scheme, op="avg", algorithm=algorithm), expected, scheme)
@@ -124,7 +126,11 @@ def test_stochastic_rounding_is_unbiased_and_the_same_on_every_route():
 
 
 def the_other_collectives(rank, size):
-    for scheme, count in itertools.product((None, "mxfp8", "fp8", SCHEMES[9]), (0, 77, 45_001)):
+    for scheme, count in [
+        *itertools.product((None, "mxfp8", "fp8", SCHEMES[9]), (0, 77, 5001)),
+        ("fp8", 270_001),
+        (None, 270_001),
+    ]:
         xs = inputs(size, size * count, torch.bfloat16)
         shards = [rounded_in_shards(x, [count] * size, scheme)[rank] for x in xs]
         own = xs[rank].clone()
@@ -148,7 +154,7 @@ def test_the_other_collectives_give_their_definitions_in_place(size, backend):
 
 
 def uneven_all_to_all(rank, size):
-    rows = [[0, 900, 3], [0, 0, 0], [5, 1, 2000]]
+    rows = [[0, 900, 3], [0, 0, 0], [5, 1, 4000]]
     received = [row[rank] for row in rows]
     for scheme, dtype in ((None, torch.int64), (None, torch.float16), ("nvfp4", torch.float32)):
         xs = [inputs(size, sum(row) * 24, dtype)[sender] for sender, row in enumerate(rows)]

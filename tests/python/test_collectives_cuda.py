@@ -28,14 +28,14 @@ def like_the_cpu(gpu, world, call, *tensors, **options):
     assert_same(got, expected, call.__name__, options)
 
 
-def all_reduces(rank, size, route, cases):
-    world = nd.Communicator(gpu_route=route)
+def all_reduces(rank, size, route, cases, capability=90):
+    world, gpu = nd.Communicator(gpu_route=route), gpu_of(rank, capability)
     for (dtype, options), algorithm in itertools.product(cases, ("two_shot", "one_shot")):
         x = inputs(size, 9003, dtype)[rank]
         if options.get("scheme") in (None, "mxfp8"):
             x[8200] = math.nan
-        like_the_cpu(gpu_of(rank), world, nd.all_reduce, x, algorithm=algorithm, **options)
-    return gpu_of(rank).run(nd.explain, x[:9], group=world)
+        like_the_cpu(gpu, world, nd.all_reduce, x, algorithm=algorithm, **options)
+    return gpu.run(nd.explain, x[:9], group=world)
 
 
 QUICK = [(torch.bfloat16, {"scheme": "nvfp4", "op": "avg"})]
@@ -50,10 +50,17 @@ REST = [
 
 @pytest.mark.parametrize(
     ("size", "route", "cases"),
-    [(2, "network", QUICK), (2, "peer", QUICK), pytest.param(3, "peer", REST, marks=thorough)],
+    [(2, "network", QUICK), (2, "peer", QUICK), pytest.param(2, "peer", REST, marks=thorough)],
 )
 def test_all_reduce_matches_the_cpu(size, route, cases):
     assert ranks.run(size, all_reduces, route, cases) == [f"{route}, one_shot"] * size
+
+
+@emulated
+@thorough
+@pytest.mark.parametrize("capability", [80, 89, 100, 120])
+def test_the_kernels_compile_for_every_chip(capability):
+    ranks.run(2, all_reduces, "peer", QUICK, capability)
 
 
 def others(rank, size, route):

@@ -1,6 +1,8 @@
 """The back end "nybble" against Gloo, and DDP and FSDP2 with narrow gradients against one process."""
 
 import copy
+import re
+from pathlib import Path
 
 import pytest
 import ranks
@@ -137,3 +139,14 @@ def bytes_sent(rank, size):
 
 def test_a_network_carries_only_codes_and_scales():
     assert ranks.run(3, bytes_sent) == [pytest.approx([1, 33 / 64, 9 / 32], abs=1e-3)] * 3
+
+
+def documented_programs(rank, size):
+    page = (Path(__file__).parents[2] / "docs" / "collectives.md").read_text(encoding="utf-8")
+    program = "".join(re.findall(r"^```py\n(.*?)^```$", page, re.MULTILINE | re.DOTALL))
+    exec(re.sub(r"dist.init_process_group.*", "", program), namespace := {})
+    return namespace["received"].sum().item()
+
+
+def test_the_documented_programs_run():
+    assert ranks.run(2, documented_programs, backend="nybble") == [1024] * 2

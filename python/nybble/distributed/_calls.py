@@ -73,7 +73,7 @@ def call(kind: str, x: Array, out: Array, group: Any, settings: Settings, *extra
     if torch.compiler.is_compiling():
         _trace(kind, x, out, group, settings, extra)
         return
-    method = getattr(communicator_of(group).native, kind)
+    method = getattr(communicator_of(kind, group).native, kind)
     # C++ checks the rest of the usual case, which is then a microsecond cheaper.
     if (
         type(x) is torch.Tensor

@@ -108,7 +108,7 @@ def broadcast(
 
 def barrier(group: Any = None) -> None:
     """Returns once every rank has called it. It waits for no GPU."""
-    communicator_of(group).native.barrier()
+    communicator_of("barrier", group).native.barrier()
 
 
 def explain(
@@ -123,7 +123,7 @@ def explain(
 ) -> str:
     """The route and algorithm that `all_reduce` would take, and why not a better one. Every rank must call it."""
     x, options = prepare("explain", as_tensor("explain", "t", t), (scheme, format, op, accumulate, algorithm, None))
-    return communicator_of(group).native.explain(x, options)
+    return communicator_of("explain", group).native.explain(x, options)
 
 
 def _counts(name: str, splits: Sequence[int] | None, x: Array, size: int) -> list[int]:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from nybble import _core
 from nybble._arguments import Array, check_integer, check_type
 from nybble.distributed._elements import as_bytes
+from nybble.distributed.errors import CollectiveError
 from nybble.distributed.networks import GroupNetwork, MpiNetwork
 from nybble.errors import ArgumentError, ArgumentTypeError
 
@@ -76,6 +77,7 @@ class Communicator:
 
     @property
     def uses_shared_memory(self) -> bool:
+        """Whether CPU tensors travel through memory, and not by the group's network."""
         return self.native.uses_shared_memory()
 
     def channel(self, peer: int, nbytes: int) -> Channel:
@@ -91,14 +93,17 @@ class Communicator:
 of_group: weakref.WeakKeyDictionary[Any, Communicator] = weakref.WeakKeyDictionary()
 
 
-def communicator_of(group: Any) -> Communicator:
+def communicator_of(op: str, group: Any) -> Communicator:
     """A process group's keeps to that group's own transport."""
     if isinstance(group, Communicator):
         return group
     group = process_group(group)
     found = of_group.get(group)
     if found is None:
-        found = of_group[group] = Communicator(group, shared_memory=False)
+        try:
+            found = of_group[group] = Communicator(group, shared_memory=False)
+        except CollectiveError as error:
+            raise CollectiveError(str(error).replace("Communicator", op, 1)) from None
     return found
 
 

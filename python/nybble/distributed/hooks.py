@@ -25,7 +25,7 @@ class _Averager:
 
     def __init__(self, scheme: Scheme | None, group: Any) -> None:
         self._scheme = scheme
-        self._ranks = communicator_of(group)
+        self._ranks = communicator_of("ddp_hook", group)
         if self._ranks is not group and not self._ranks.uses_shared_memory:
             self._ranks = Communicator(group, shared_memory=False)  # so that the model's own collectives can go on
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "nybble")

@@ -7,6 +7,8 @@
 namespace nybble::comm {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 constexpr int kSpins = 128;
 constexpr Seconds kYielding{200e-6};
 constexpr Seconds kLongestSleep{10e-3};
@@ -17,6 +19,22 @@ void relax() {
 #elif defined(__aarch64__)
   asm volatile("isb");
 #endif
+}
+
+/// Beside busy programs a yield loses a whole time slice, where a sleeper gets the core back when it is woken. So after
+/// a slow one this refuses for long enough that such losses stay a small share of the time.
+bool yield_if_cheap(Clock::time_point now) {
+  constexpr Seconds kSlow{1e-3};
+  constexpr Clock::duration kLongestCounted = std::chrono::milliseconds(20);
+  thread_local Clock::time_point refuses_until;
+  if (now < refuses_until) {
+    return false;
+  }
+  std::this_thread::yield();
+  if (const Clock::duration lost = Clock::now() - now; lost > kSlow) {
+    refuses_until = now + 30 * std::min(lost, kLongestCounted);
+  }
+  return true;
 }
 
 }  // namespace
@@ -39,10 +57,9 @@ bool Flag::spin_until(std::uint32_t count) const {
 }
 
 void Flag::await(std::uint32_t count, const std::function<void()>& check) {
-  const auto began = std::chrono::steady_clock::now();
+  const Clock::time_point began = Clock::now();
   while (!has_reached(count)) {
-    if (std::chrono::steady_clock::now() - began < kYielding) {
-      std::this_thread::yield();
+    if (const Clock::time_point now = Clock::now(); now - began < kYielding && yield_if_cheap(now)) {
       continue;
     }
     sleepers_.fetch_add(1);

@@ -28,8 +28,7 @@ namespace {
 std::string last_error() { return std::generic_category().message(errno); }
 
 /// The segment at `address` that this process has open, or else the one that `make` gives.
-template <class Make>
-std::shared_ptr<Segment> find_or(const std::string& address, const Make& make) {
+std::shared_ptr<Segment> find_or(const std::string& address, const std::function<int()>& make) {
   static std::mutex mutex;
   static std::map<std::string, std::weak_ptr<Segment>> segments;
   const std::scoped_lock lock(mutex);

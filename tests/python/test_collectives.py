@@ -23,6 +23,7 @@ on_three = pytest.mark.parametrize("backend", ["nybble", "gloo"])
 
 
 def any_count_with_guards(rank, size):
+    assert nd.explain(torch.ones(1)).startswith("shared memory" if dist.get_backend() == "nybble" else "network")
     for count, scheme, algorithm in itertools.product((0, 1, 7, 129, 1003), (None, "mxfp8", "nvfp4"), ALGORITHMS):
         xs = inputs(size, count, torch.bfloat16)
         source, target = (torch.full((count + 65,), 7, dtype=torch.bfloat16) for _ in range(2))

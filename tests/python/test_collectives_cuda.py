@@ -49,11 +49,11 @@ REST = [
 
 
 @pytest.mark.parametrize(
-    ("size", "route", "cases"),
-    [(2, "network", QUICK), (2, "peer", QUICK), pytest.param(2, "peer", REST, marks=thorough)],
+    ("route", "cases"),
+    [("network", QUICK), ("peer", QUICK), *(pytest.param("peer", [case], marks=thorough) for case in REST)],
 )
-def test_all_reduce_matches_the_cpu(size, route, cases):
-    assert ranks.run(size, all_reduces, route, cases) == [f"{route}, one_shot"] * size
+def test_all_reduce_matches_the_cpu(route, cases):
+    assert ranks.run(2, all_reduces, route, cases) == [f"{route}, one_shot"] * 2
 
 
 @emulated

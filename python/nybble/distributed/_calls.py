@@ -120,7 +120,7 @@ def _trace(kind: str, x: Array, out: Array, group: Any, settings: Settings, extr
 def _traced(
     x: torch.Tensor | None, out: torch.Tensor, kind: str, group_name: str, settings: str, numbers: Sequence[int]
 ) -> None:
-    group = dist.distributed_c10d._resolve_process_group(group_name) if group_name else None  # type: ignore[arg-type]
+    group = dist.distributed_c10d._resolve_process_group(group_name) if group_name else None  # type: ignore[arg-type, attr-defined]
     size = process_group(group).size()
     extra = (numbers[:size], numbers[size:]) if kind == "all_to_all" else numbers
     call(kind, out if x is None else x, out, group, _parsed(settings), *extra)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from nybble.distributed import collectives, communicator
 from nybble.distributed._elements import FLOATS, FP8_FORMATS
@@ -19,7 +20,7 @@ NAME = "nybble"
 Tensor = torch.Tensor
 Tensors = Sequence[Tensor]
 
-_Op = dist.ReduceOp.RedOpType
+_Op = dist.ReduceOp
 _NATIVE_OPS = {_Op.SUM: "sum", _Op.AVG: "avg", _Op.MAX: "max", _Op.MIN: "min", _Op.PREMUL_SUM: "sum"}
 _COMBINE: dict[Any, Callable[[Tensor, Tensor], Tensor]] = {
     _Op.SUM: torch.add,
@@ -67,9 +68,9 @@ class _Done(dist.Work):
 class ProcessGroup(dist.ProcessGroup):
     """Each collective is complete when it returns, `async_op` or not. Gloo serves sparse and point-to-point calls."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
-        self.gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timeout)
+    def __init__(self, store: Store, rank: int, size: int, timeout: datetime.timedelta) -> None:
+        super().__init__(rank, size)
+        self.gloo: Any = dist.ProcessGroupGloo(PrefixStore("gloo", store), rank, size, timeout)
         self._ranks = communicator.of_group[self] = communicator.Communicator(self.gloo, timeout=timeout)
         self._name = self._description = ""
         for method in ("send", "recv", "recv_anysource", "gather", "scatter", "monitored_barrier"):
@@ -157,7 +158,7 @@ class ProcessGroup(dist.ProcessGroup):
     ) -> Any:
         return _Done([collectives.all_to_all(out, x, out_splits or None, splits or None, group=self._ranks)])
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Any:  # type: ignore[override]
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Any:
         out_counts, counts = ([part.numel() for part in parts] for parts in (outputs, inputs))
         whole = outputs[0].new_empty(sum(out_counts))
         _share_out(collectives.all_to_all(whole, _joined(inputs), out_counts, counts, group=self._ranks), outputs)
@@ -168,11 +169,11 @@ class ProcessGroup(dist.ProcessGroup):
             collectives.broadcast(tensor, 0 if opts is None else opts.rootRank, group=self._ranks)
         return _Done(tensors)
 
-    def barrier(self, opts: Any = None) -> Any:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Any:
         collectives.barrier(self._ranks)
         return _Done([])
 
-    allreduce_coalesced = allreduce  # type: ignore[assignment]
+    allreduce_coalesced = allreduce
     # The names that older releases of PyTorch call.
     _allgather_base = all_gather_single  # type: ignore[assignment]
     _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]

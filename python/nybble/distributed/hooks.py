@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import GradBucket
 
 from nybble import schemes
 from nybble._arguments import check_type
@@ -53,7 +53,7 @@ class _Averager:
 
 def ddp_hook(
     scheme: str | Scheme | None = "mxfp8", group: Any = None
-) -> Callable[[Any, dist.GradBucket], torch.futures.Future[Tensor]]:
+) -> Callable[[Any, GradBucket], torch.futures.Future[Tensor]]:
     """A hook for `ddp.register_comm_hook(None, hook)` that averages gradients with `scheme` as the wire format.
 
     Args:
@@ -63,7 +63,7 @@ def ddp_hook(
     wire = None if scheme is None else schemes.scheme(scheme)
     averagers: dict[int, _Averager] = {}
 
-    def nybble_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    def nybble_hook(state: Any, bucket: GradBucket) -> torch.futures.Future[Tensor]:
         if id(state) not in averagers:
             averagers[id(state)] = _Averager(wire, state if group is None else group)
         return averagers[id(state)].start(bucket.buffer())

@@ -21,10 +21,10 @@ demo: build
 test: lint test-cpp test-python
 
 test-cpp: build-developer
-	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --progress
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --progress -j $(JOBS)
 
 test-python: build-developer
-	$(BIN)/pytest -q
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n $(JOBS) --maxprocesses 8 --dist worksteal
 
 ## On this machine's GPUs or, with none, on emulated ones. `test` runs a quick share of it.
 test-cuda: build-developer
@@ -45,10 +45,10 @@ format: $(VENV)/developer.stamp
 	$(BIN)/clang-format -i $(CPP_FILES)
 	$(BIN)/ruff format
 
+## Pass BENCHMARKS="matmul block" for some of them.
+BENCHMARKS ?= quantize gemm matmul untuned few_tokens fused linear layers attention block training generate jit_functions
 bench: build-developer $(VENV)/bench.stamp
-	$(BIN)/python benchmarks/quantize.py
-	$(BIN)/python benchmarks/gemm.py
-	$(BIN)/python benchmarks/linear.py
+	set -e; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py; done
 	$(BUILD)/benchmarks/cpp/nybble_benchmark
 
 # One build folder serves both kinds of build, so the library is compiled once.
@@ -56,7 +56,7 @@ INSTALL = $(BIN)/pip install --quiet --no-build-isolation --no-deps --editable .
 	-Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
 
 build: $(VENV)/user.stamp
-	@echo "Building nybble (about a minute the first time)"
+	@echo "Building nybble (about three minutes on two cores, the first time)"
 	$(INSTALL) -Ccmake.define.NYBBLE_DEVELOPER=OFF
 
 build-developer: $(VENV)/developer.stamp

@@ -49,7 +49,7 @@ def problems() -> list[tuning.Problem]:
                 found.append({"m": tokens, "k": outputs, "n": inputs} | types)
                 found.append({"m": outputs, "k": tokens, "n": inputs, "a_transposed": True} | types)
     quick = [problem for problem in found if math.prod(problem[x] for x in "mnk") < 5e9]
-    return random.Random(0).sample(quick, 100)
+    return random.Random(1).sample(quick, 100)
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ constexpr double kToMeet = 12000;     // for threads to start and end a parallel
 constexpr double kToTransfer = 0.13;  // a packed byte from the core that wrote it
 constexpr double kToStartTask = 800;
 constexpr double kToStartRun = 5;     // of memory that runs across lines
-constexpr double kToStartRow = 3;     // of a strip of the output
+constexpr double kToStartRow = 10;    // of a strip of the output
 constexpr double kToStartTile = 100;  // of staged lines
 constexpr double kToFinishDot = 20;
 constexpr double kL2Bytes = 600e3;  // that are left for packed lines
@@ -57,7 +57,7 @@ double Workload::cycles(const Schedule& schedule) const {
     const double staging =
         real(ceil_div(words, kWordsPerPanel) * other.parts) * (6.3 + kToStartTile / real(traits.lanes));
     const double finishing = (schedule.flow == Flow::kStreamW ? 1.04 : 0.48) * lines;
-    per_line += multiply * (packed_bytes > kL2Bytes ? 1.15 : 1.04) + staging + finishing;
+    per_line += multiply * (packed_bytes > kL2Bytes ? 1.09 : 1.04) + staging + finishing;
     per_line = std::max(per_line, 0.1 * depth * element_bytes(other));
   }
 

@@ -81,6 +81,11 @@ Index Workload::strip_lines(Flow flow) const {
   return std::max(std::min(kStripLines * ceil_div(2 * kWordsPerPanel, words), kLongestStrip), for_few_rows);
 }
 
+Index Workload::band_lines() const {
+  // A short sum has long strips, and the outputs of two bands must fit L2.
+  return a.depth * 2 < kWordsPerPanel * elements_per_word(plan.family) ? kBandLines / 4 : kBandLines;
+}
+
 Index Workload::block_lines(Flow flow) const {
   const GemmInput& packed = flow == Flow::kStreamA ? w : a;
   const Index line_bytes = std::max<Index>(a.depth * packed.parts * 4 / elements_per_word(plan.family), 1);
@@ -116,7 +121,7 @@ Schedule Workload::complete(Schedule wish, int most_threads) const {
       continue;
     }
     Schedule schedule{flow, either(wish.strip, strip_lines(flow)), either(wish.block, block_lines(flow)),
-                      either(wish.band, kBandLines)};
+                      either(wish.band, band_lines())};
     const Index panels = ceil_div(flow == Flow::kStreamA ? w.rows : a.rows, traits.lanes);
     const int most = wish.threads != 0 ? std::min(wish.threads, most_threads) : most_threads;
     for (schedule.threads = most; schedule.threads >= (wish.threads != 0 ? most : 1); schedule.threads /= 2) {

@@ -40,6 +40,7 @@ struct Workload {
 
   /// The sizes that the model starts from.
   [[nodiscard]] Index strip_lines(Flow flow) const;
+  [[nodiscard]] Index band_lines() const;
   [[nodiscard]] Index block_lines(Flow flow) const;
   /// The number of strips: so many that the threads end together.
   [[nodiscard]] Index strip_count(const Schedule& schedule) const;

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from layers import run
 from shared_layers import calls_of
+from torch.utils.checkpoint import checkpoint
 
 import nybble.pytorch as te
 from nybble import recipe
@@ -85,6 +86,17 @@ def _idle(rank, size):
 
 def test_a_rank_may_run_no_layer_or_evaluate_alone():
     ranks.run(3, _idle)
+
+
+def _recomputed(rank, size):
+    for is_reentrant in (True, False):
+        layer = te.Linear(8, 8)
+        step([lambda x: checkpoint(layer, x.requires_grad_(), use_reentrant=is_reentrant)], rank + 1)  # noqa: B023
+        assert amaxes(layer) == [size] * 2
+
+
+def test_amaxes_are_shared_under_a_checkpoint():
+    ranks.run(2, _recomputed)
 
 
 def _other_layers(rank, size):

@@ -8,6 +8,7 @@ import ranks
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from gpus import ONE_GPU
 from shared_layers import assert_matches, assert_near, calls_of, every_precision, paired, precision, share_of
 from support import assert_same
 from torch.distributed.device_mesh import init_device_mesh
@@ -49,6 +50,19 @@ def _linear(rank, size, mode, sequence):
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_linear_layers_match_one_process(size, mode, sequence):
     ranks.run(size, _linear, mode, sequence)
+
+
+def _on_a_gpu(rank, size, gpu):
+    with gpu.active():
+        for mode in ("column", "row"):
+            whole, parallel, split = linears(size, mode, True, 32)
+            assert_matches(whole, parallel, tokens(32 * size, whole.in_features), split, recipe.Float8CurrentScaling())
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("gpu", [gpu for gpu in ONE_GPU if gpu.is_emulated], ids=str)
+def test_gathered_tokens_reach_a_gpus_products(gpu):
+    ranks.run(2, _on_a_gpu, gpu)
 
 
 def _options(rank, size, mode):
@@ -194,8 +208,10 @@ def _operations(rank, size):
         return te.ops.Sequential(up, te.ops.GELU(), te.ops.Linear(32 * size, 48, tensor_parallel_mode=last, **options))
 
     whole, parallel = mlp(None, None), mlp("column", "row", sequence_parallel=True)
-    vars(parallel[0].bias).update(tensor_model_parallel=True, partition_dim=0)
     assert_matches(*paired(whole, parallel), tokens(8 * size, 48), (0, 0), recipe.Float8CurrentScaling())
+    state = parallel.state_dict()
+    with te.as_dtensors(state, parallel):
+        assert_same(state["0.basic_ops.1.bias"].full_tensor(), whole[0].bias)
 
     cases = [
         (te.ops.AllReduce(), [3, 30], [1 + rank, 2 + rank]),

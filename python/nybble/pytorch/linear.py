@@ -150,4 +150,4 @@ class Linear(SplitLinearBase):
             y: Tensor = self._linear("", inp, weight, added, is_first_microbatch)
         else:
             y = linear(state, self.training, inp, weight, added, is_first_microbatch, accumulate, defer)
-        return results(y, bias) if self.return_bias else y  # type: ignore[no-any-return]
+        return results(y, bias) if self.return_bias else y

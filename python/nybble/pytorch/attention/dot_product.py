@@ -199,7 +199,7 @@ class DotProductAttention(TransformerEngineBaseModule):
             self._mark_parameters()
 
     def _is_shared_out(self) -> bool:
-        return True
+        return self.tp_size > 1
 
     def _own_slopes(self, device: torch.device) -> Tensor:
         self._ranks.check_known()

@@ -13,7 +13,7 @@ from nybble.errors import ArgumentError, ShapeError
 from nybble.pytorch import grouped_linear
 from nybble.pytorch.base import Device, LinearBase, check_size, default_device
 from nybble.pytorch.ops._base import BasicOperation, FusedOperation, as_weights_type
-from nybble.pytorch.parallel.split import Ranks, check_mode
+from nybble.pytorch.parallel.split import Ranks, check_mode, mark_parallel
 
 Tensor = torch.Tensor
 
@@ -85,16 +85,19 @@ class Bias(BasicOperation):
         tensor_parallel_group: Any = None,
     ) -> None:
         super().__init__()
-        ranks = Ranks.of("Bias", _group_for(tensor_parallel, tensor_parallel_group))
-        size = ranks.share_of("Bias", "size", check_size("Bias", "size", size))
+        self._ranks = Ranks.of("Bias", _group_for(tensor_parallel, tensor_parallel_group))
+        self._partitions = {"bias": 0} if tensor_parallel else {}
+        size = self._ranks.share_of("Bias", "size", check_size("Bias", "size", size))
         device = default_device() if device is None else device
         self.bias = torch.nn.Parameter(torch.zeros(size, device=device, dtype=dtype))
+        mark_parallel(self.bias, self._partitions.get("bias"))
 
     def reset_parameters(self) -> None:
         """Zeroes the bias, first creating it if it is on the meta device."""
         if self.bias.is_meta:
-            created = torch.empty_like(self.bias, device=default_device())
-            self.bias = torch.nn.Parameter(created, self.bias.requires_grad)
+            old = self.bias
+            self.bias = torch.nn.Parameter(torch.empty_like(old, device=default_device()), old.requires_grad)
+            vars(self.bias).update(vars(old))
         torch.nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -112,8 +115,10 @@ class Linear(FusedOperation):
         self.basic_ops = torch.nn.ModuleList([BasicLinear(in_features, out_features, **options)])
         if bias:
             product: Any = self.basic_ops[0]
-            self.basic_ops.append(Bias(product.out_features, device=options.get("device"), dtype=options.get("dtype")))
-            if product.sequence_parallel and product.tensor_parallel_mode == "row":
+            by_column = product.tensor_parallel_mode == "column"
+            shared = {name: options.get(name) for name in ("device", "dtype", "tensor_parallel_group")}
+            self.basic_ops.append(Bias(out_features, tensor_parallel=by_column, **shared))
+            if product.sequence_parallel and not by_column:
                 vars(self.bias)["sequence_parallel"] = True
 
     @property

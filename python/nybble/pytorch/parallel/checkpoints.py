@@ -10,25 +10,25 @@ import torch
 
 from nybble._arguments import check_type
 from nybble.errors import ArgumentError
-from nybble.pytorch.base import TransformerEngineBaseModule
+from nybble.pytorch.parallel.collectives import group_called
 
 Tensor = torch.Tensor
 _WRAPPERS = ("", "_orig_mod", "_checkpoint_wrapped_module")  # which `get_state_dict` leaves out of names
-Owners = dict[str, tuple[TransformerEngineBaseModule, str]]
+Owners = dict[str, tuple[Any, str]]
 """The layer and the name there of each parameter that ranks share out, by its full name."""
 
 
-def _placed(shard: Tensor, layer: TransformerEngineBaseModule, name: str) -> Any:
+def _placed(shard: Tensor, layer: Any, name: str) -> Any:
     """Views of `shard`. Rows from several matrices give a dict, since each is shared out on its own."""
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor, Shard
 
     if type(shard) not in (Tensor, torch.nn.Parameter):
         raise ArgumentError(f"as_dtensors: {name} is a {type(shard).__name__}, expected a plain tensor")
-    views = list(shard.detach().split_with_sizes(layer._sections.get(name, [len(shard)])))
-    if layer.tp_size > 1:
+    views = list(shard.detach().split_with_sizes(vars(layer).get("_sections", {}).get(name, [len(shard)])))
+    if layer._ranks.size > 1:
         layer._ranks.check_known()
-        mesh = DeviceMesh.from_group(layer.tp_group, shard.device.type)
+        mesh = DeviceMesh.from_group(group_called(layer._ranks.name), shard.device.type)
         views = [DTensor.from_local(view, mesh, [Shard(layer._partitions[name])]) for view in views]
     return views[0] if len(views) == 1 else {str(index): view for index, view in enumerate(views)}
 
@@ -61,8 +61,7 @@ def as_dtensors(state: MutableMapping[str, Any], model: torch.nn.Module) -> Iter
     owners = {
         ".".join(part for part in (*prefix.split("."), name) if part not in _WRAPPERS): (layer, name)
         for prefix, layer in model.named_modules()
-        if isinstance(layer, TransformerEngineBaseModule)
-        for name in layer._partitions
+        for name in vars(layer).get("_partitions", ())
     }
     shards = [(where, key, where[key], owner) for where, key, owner in _shards_in(state, owners)]
     if owners and not shards:

@@ -65,7 +65,12 @@ def all_gather(x: Tensor, group: Any) -> Pending:
 
 
 def reduce_scatter(x: Tensor, group: Any) -> Pending:
-    part = x.new_empty(scattered_shape(x.shape, group.size()))
+    shape = scattered_shape(x.shape, group.size())
+    if x.is_cpu and "cpu:gloo" in dist.get_backend_config(group):  # its own is an all-reduce, with twice the bytes
+        terms = x.new_empty(x.shape)
+        pending = _pending(dist.all_to_all_single(terms, x.contiguous(), group=group, async_op=True), terms)
+        return lambda: pending().view(group.size(), *shape).sum(0)
+    part = x.new_empty(shape)
     scatter = _named("reduce_scatter_single", "reduce_scatter_tensor")
     return _pending(scatter(part, x.contiguous(), group=group, async_op=True), part)
 

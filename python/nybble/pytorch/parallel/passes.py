@@ -32,7 +32,7 @@ from nybble.pytorch.operands import (
     matrix_shape,
 )
 from nybble.pytorch.parallel import collectives
-from nybble.pytorch.parallel.shards import Shard, gather_quantized, has_whole_blocks, quantize_shards
+from nybble.pytorch.parallel.shards import Gathered, Shard, has_whole_blocks, quantize_shards
 from nybble.pytorch.parallel.split import Split
 from nybble.pytorch.quantized_weight import gemm_buffer
 from nybble.pytorch.state import Call, LayerState
@@ -76,25 +76,27 @@ class _Quantizer:
         schemes = by_rows if rowwise else None, by_columns if columnwise else None
         return Shard(values, *schemes, dimension, for_gemm, self.seed, self.group.rank() * len(ROLES) + row, delayed)
 
-    def whole(self, shard: Shard, buffer: Tensor, columnwise: bool) -> collectives.Pending:
-        """One copy of `shard` with the tokens of all ranks."""
-        scheme = shard.columnwise if columnwise else shard.rowwise
-        if shard.for_gemm or scheme is None:
-            return lambda: buffer
+    def whole(self, shard: Shard, by_rows: Any, by_columns: Any = None) -> list[collectives.Pending]:
+        """The two copies of `shard` with the tokens of all ranks. Copies that share their memory cross once."""
+        if shard.for_gemm:
+            return [lambda: by_rows, lambda: by_columns]
         shape = shard.values.shape[:-1].numel(), shard.values.shape[-1]
-        return gather_quantized(buffer, scheme, shape, columnwise, self.group)
+        gathered: dict[int, Gathered] = {}
 
-    def both_whole(self, shard: Shard, by_rows: Tensor, by_columns: Tensor) -> tuple[collectives.Pending, ...]:
-        """Copies that share their memory cross once, where products read the plain layout."""
-        if shard.rowwise and shard.columnwise and by_rows.is_cpu and by_rows.data_ptr() == by_columns.data_ptr():
-            return (functools.cache(self.whole(shard, by_rows, columnwise=False)),) * 2
-        return self.whole(shard, by_rows, columnwise=False), self.whole(shard, by_columns, columnwise=True)
+        def start(buffer: Tensor | None, scheme: Any, columnwise: bool) -> Any:
+            if buffer is None:
+                return None
+            if buffer.data_ptr() not in gathered:
+                gathered[buffer.data_ptr()] = Gathered(buffer, scheme, shape, columnwise, self.group)
+            return gathered[buffer.data_ptr()].for_gemm(columnwise)
+
+        return [start(by_rows, shard.rowwise, False), start(by_columns, shard.columnwise, True)]
 
     def whole_input(self, saved: Tensor, tokens: int, columns: int) -> collectives.Pending:
         """The column-wise copy of all `tokens`, from what the forward pass saved."""
         plan, own = self.call.plan, tokens // self.split.size
         if self.split.gathers("input") and _crosses_quantized(plan, "input", own):
-            return gather_quantized(saved, plan.schemes["input"][1], (own, columns), True, self.group)
+            return Gathered(saved, plan.schemes["input"][1], (own, columns), True, self.group).for_gemm(True)
         return lambda: saved
 
     def weight_copies(self, matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -140,7 +142,7 @@ def _quantized_forward(state: LayerState, call: Call, form: Form, split: Split, 
     tokens = split.leading_shape(x.shape, "input") if split.mode == "column" else x.shape[:-1]
     if bias is not None and x.is_cuda:
         bias = bias.to(dtype_called(form.out_dtype))
-    whole = quantizer.whole(shards[0], by_rows, columnwise=False)()
+    whole = quantizer.whole(shards[0], by_rows)[0]()
     y = _core.multiply_buffers(plan.native, whole, weight[0], shape, False, bias, (*tokens, shape[0]), form.out_dtype)
     return y, None, [] if by_columns is None else [by_columns], [weight[1]] if saves_weight and not codes else []
 
@@ -184,7 +186,7 @@ def _quantized_backward(
     results = quantize_shards(shards, quantizer.group)
     if delayed is not None and not call.is_recompute:
         update_after_backward(delayed)
-    by_rows, by_columns = quantizer.both_whole(shard, *results[0][:2])
+    by_rows, by_columns = quantizer.whole(shard, *results[0][:2])
     whole_inputs = [quantizer.whole_input(buffer, tokens, shape[1]) for buffer in inputs]
 
     dx = None

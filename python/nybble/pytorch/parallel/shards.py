@@ -141,17 +141,20 @@ def join(gathered: Tensor, parts: Sequence[Part], shard_rows: int, whole_parts: 
     return out
 
 
-def gather_quantized(
-    buffer: Tensor, scheme: Scheme, shape: tuple[int, int], columnwise: bool, group: Any
-) -> collectives.Pending:
-    """From each rank's plain buffer for a matrix of `shape`, that of all their rows, as products read it."""
-    pending = collectives.all_gather(buffer, group)
+class Gathered:
+    """Starts to gather the plain buffers of each rank's matrix of `shape`, into that of all their rows."""
 
-    def wait() -> Tensor:
-        whole_shape = shape[0] * group.size(), shape[1]
-        parts, whole_parts = parts_of(scheme, *shape, columnwise), parts_of(scheme, *whole_shape, columnwise)
-        whole = buffer.new_empty(whole_parts[-1].end)
-        join(pending().view(group.size(), -1), parts, shape[0], whole_parts, whole)
-        return _core.buffer_for_gemm(whole, scheme.native, whole_shape, columnwise)  # type: ignore[no-any-return]
+    def __init__(self, buffer: Tensor, scheme: Scheme, shape: tuple[int, int], columnwise: bool, group: Any) -> None:
+        self.pending = collectives.all_gather(buffer[None], group)
+        self.scheme, self.shard_rows, self.shape = scheme, shape[0], (shape[0] * group.size(), shape[1])
+        self.parts, self.whole_parts = parts_of(scheme, *shape, columnwise), parts_of(scheme, *self.shape, columnwise)
 
-    return wait
+    @functools.cached_property
+    def _whole(self) -> Tensor:
+        gathered = self.pending()
+        whole = gathered.new_empty(self.whole_parts[-1].end)
+        return join(gathered, self.parts, self.shard_rows, self.whole_parts, whole)
+
+    def for_gemm(self, columnwise: bool) -> collectives.Pending:
+        """As products read it. Under a symmetric scheme it serves as either copy."""
+        return lambda: _core.buffer_for_gemm(self._whole, self.scheme.native, self.shape, columnwise)

@@ -46,12 +46,48 @@ Element element_of(nb::dlpack::dtype type) {
   }
 }
 
-nb::handle quantized_type() {
-  static nb::handle type;  // guarded by the interpreter's lock, which an import may release
-  if (!type.is_valid()) {
-    type = nb::object(nb::module_::import_("nybble.tensor").attr("QuantizedTensor")).release();
+/// Imports a class once. `kept` is guarded by the interpreter's lock, which an import may release.
+bool has_type(nb::handle object, nb::handle& kept, const char* module, const char* name) {
+  if (!kept.is_valid()) {
+    kept = nb::object(nb::module_::import_(module).attr(name)).release();
   }
-  return type;
+  return object.type().is(kept);
+}
+
+/// By the codes of Python's `struct`.
+Element element_of(std::string_view format, int bytes) {
+  const auto is_one_of = [&](std::string_view codes) { return format.size() == 1 && codes.find(format) != codes.npos; };
+  if (is_one_of("bhilqBHILQ")) {
+    return jit::integer_element(bytes, is_one_of("bhilq"));
+  }
+  return is_one_of("efd") ? element_of({2, static_cast<std::uint8_t>(8 * bytes), 1}) : Element::kOther;
+}
+
+/// For an ordinary array of numbers. The buffer protocol is ten times quicker than NumPy's DLPack.
+std::optional<jit::ArrayView> read_numpy(nb::handle object) {
+  static nb::handle ndarray;
+  Py_buffer buffer;
+  if (!has_type(object, ndarray, "numpy", "ndarray") ||
+      PyObject_GetBuffer(object.ptr(), &buffer, PyBUF_RECORDS_RO) != 0) {
+    PyErr_Clear();
+    return std::nullopt;
+  }
+  const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> release(&buffer, PyBuffer_Release);
+  jit::ArrayView array{.data = buffer.buf,
+                       .element = element_of(buffer.format, static_cast<int>(buffer.itemsize)),
+                       .is_writable = buffer.readonly == 0};
+  if (array.element == Element::kOther || buffer.ndim > Shape::kMaxRank) {
+    return std::nullopt;
+  }
+  array.shape = Shape(std::span(buffer.shape, buffer.ndim));
+  array.strides = array.shape;
+  for (int axis = 0; axis < buffer.ndim; ++axis) {
+    if (buffer.strides[axis] % buffer.itemsize != 0) {
+      return std::nullopt;
+    }
+    array.strides[axis] = buffer.strides[axis] / buffer.itemsize;
+  }
+  return array;
 }
 
 }  // namespace
@@ -94,24 +130,16 @@ jit::Argument KernelArguments::read(nb::handle object) {
     }
     return array;
   }
-  if (object.type().is(quantized_type())) {
+  if (static nb::handle type; has_type(object, type, "nybble.tensor", "QuantizedTensor")) {
     const QuantizedArray& q = quantized_.emplace_back(kernel_.c_str(), object);
     if (leads(q.tensor().device()) && q.tensor().device().type == Device::Type::kCuda) {
       stream_ = q.data().current_stream();
     }
     return q.tensor();
   }
-  if (std::string_view(nb::type_name(object.type()).c_str()) == "numpy.ndarray") {
-    nb::ndarray<> array;
-    if (nb::try_cast(object, array, false)) {
-      leads({});
-      return read_dlpack({.data = array.data(),
-                          .ndim = static_cast<std::int32_t>(array.ndim()),
-                          .dtype = array.dtype(),
-                          .shape = const_cast<std::int64_t*>(array.shape_ptr()),
-                          .strides = const_cast<std::int64_t*>(array.stride_ptr())},
-                         {});
-    }
+  if (const std::optional<jit::ArrayView> array = read_numpy(object)) {
+    leads({});
+    return *array;
   }
   return read_unusual(object);
 }

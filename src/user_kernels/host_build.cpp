@@ -11,6 +11,8 @@ namespace {
 
 constexpr const char* kGroups = "#include \"jit/harness/cooperative_groups.h\"\n";
 
+std::string for_harness(const std::string& source) { return poll_in_loops(bind_dynamic_shared(source)); }
+
 /// After the user's source, so that its lines keep their numbers.
 std::string table_of(const Names& names) {
   std::string table(1, '\n');
@@ -24,7 +26,7 @@ std::string table_of(const Names& names) {
 
 HostLibrary compile_with_harness(const Source& source, const Options& options, const Names& names) {
   Program program = program_of(source, options);
-  program.source = bind_dynamic_shared(program.source) + table_of(names);
+  program.source = for_harness(program.source) + table_of(names);
   program.preludes.insert(program.preludes.begin(), "jit/harness/threads.h");
   program.headers = {{"cooperative_groups.h", kGroups}, {"cooperative_groups/reduce.h", kGroups}};
   program.flags.emplace_back(options.debug ? "-O0" : "-O2");
@@ -43,7 +45,7 @@ HostLibrary compile_with_harness(const Source& source, const Options& options, c
       throw ValueError(
           "link has compiled code for a GPU, but the CPU can link only CUDA C++: pass arch, such as 'sm_90a'");
     }
-    linked.push_back({other.path, bind_dynamic_shared(other.content)});
+    linked.push_back({other.path, for_harness(other.content)});
   }
   try {
     return HostLibrary(program, linked);

@@ -141,6 +141,24 @@ std::string bind_dynamic_shared(std::string source) {
   return source;
 }
 
+std::string poll_in_loops(std::string source) {
+  const std::string original = source;
+  const Tokens tokens = tokens_of(original);
+  if (std::ranges::count(tokens, "volatile") == 0) {
+    return source;
+  }
+  for (std::ptrdiff_t i = std::ssize(tokens) - 5; i >= 0; --i) {
+    const bool declares = is_identifier(tokens[i + 2]) &&
+                          (is_identifier(tokens[i + 3]) || (i + 6 < std::ssize(tokens) && tokens[i + 5] == "=" &&
+                                                            tokens[i + 6] != "=" && is_identifier(tokens[i + 4])));
+    if (tokens[i] == "while" && tokens[i + 1] == "(" && !declares) {
+      source.insert(tokens[i + 2].data() - original.data(),
+                    "__builtin_is_constant_evaluated() ? void() : __nanosleep(0), ");
+    }
+  }
+  return source;
+}
+
 // A grid sync finds its counter through an environment register, and adds to it with release semantics. The register
 // alone is not enough: unoptimised code reads it for `this_grid().thread_rank()` too.
 bool syncs_grid(std::span<const std::string> ptx, const std::string& symbol) {

@@ -18,6 +18,9 @@ std::vector<std::string> plain_kernels(std::string_view source);
 /// Binds each `extern __shared__` array to the harness's memory, which no macro could do. Lines keep their numbers.
 std::string bind_dynamic_shared(std::string source);
 
+/// In a source that has `volatile`, makes each `while` loop count as polling, since the harness cannot see a load.
+std::string poll_in_loops(std::string source);
+
 /// Whether `symbol`, or a function that it calls in any of these modules, has cooperative groups' grid sync.
 bool syncs_grid(std::span<const std::string> ptx, const std::string& symbol);
 

@@ -83,6 +83,11 @@ __global__ void take_turns(int* turn, int* order) {
   __threadfence();
   atomicAdd(turn, 1);
 }
+__global__ void wait_for_last(volatile int* flag, int* seen) {
+  if (blockIdx.x == gridDim.x - 1 && threadIdx.x == 32) *flag = 7;
+  while (*flag == 0) {}
+  seen[blockIdx.x] = *flag;
+}
 __global__ void rotate(int* x, int steps) {
   __shared__ int kept;
   if (threadIdx.x == 0) kept = blockIdx.x;
@@ -215,6 +220,11 @@ def test_threads_that_poll_let_the_others_run(module):
     module["take_turns"].launch(1, 128, torch.zeros(1, dtype=torch.int32), order)
 
     assert order.tolist() == [3, 2, 1, 0]
+
+    module["wait_for_last"].launch(4, 64, torch.zeros(1, dtype=torch.int32), order, cooperative=True)
+    assert order.tolist() == [7] * 4
+    with pytest.raises(nybble.DeviceError, match="deadlock"):  # the last block is not resident
+        module["wait_for_last"].launch(4, 64, torch.zeros(1, dtype=torch.int32), order)
 
 
 def test_a_grid_sync_joins_blocks_that_keep_their_shared_memory(run):

@@ -136,7 +136,8 @@ void call(void (*kernel)(Parameters...), const void* const* arguments) {
   struct InOrder {
     InOrder(void (*kernel)(Parameters...), const Parameters&... values) { kernel(values...); }
   };
-  InOrder{kernel, *static_cast<const Parameters*>(*arguments++)...};
+  [[maybe_unused]] const auto next = [&] { return *arguments++; };
+  InOrder{kernel, *static_cast<const Parameters*>(next())...};
 }
 
 template <auto kKernel>

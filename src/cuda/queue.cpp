@@ -48,7 +48,11 @@ std::string source_of(const std::string& name, const char* type, std::span<const
 
 jit::Program program_of(std::string source, const Formula* formula) {
   if (formula == nullptr) {
-    return {.source = std::move(source)};
+    // NVRTC wants a body for an inline function even if only discarded code names it.
+    return {
+        .source =
+            source +
+            "#ifdef NYBBLE_FORMULA\nNYBBLE_FORMULA void nybble::formula::evaluate(const float*, float*) {}\n#endif\n"};
   }
   return {.source = formula->source + "\n" + jit::line_directive(1, "kernel.cu") + source,
           .debug = formula->debug,

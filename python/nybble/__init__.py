@@ -3,7 +3,7 @@
 from nybble import cpu, cuda, recipe, tuning
 from nybble._core import __version__
 from nybble._matmul import matmul
-from nybble.errors import ArgumentError, ArgumentTypeError, DeviceError, NybbleError, ShapeError
+from nybble.errors import ArgumentError, ArgumentTypeError, CheckpointError, DeviceError, NybbleError, ShapeError
 from nybble.ops import DelayedScale, amax, decode, encode, linear, quantize, quantize_both
 from nybble.schemes import FORMATS, SCHEMES, Scheme, scheme
 from nybble.tensor import QuantizedTensor
@@ -13,6 +13,7 @@ __all__ = [
     "SCHEMES",
     "ArgumentError",
     "ArgumentTypeError",
+    "CheckpointError",
     "DelayedScale",
     "DeviceError",
     "NybbleError",

@@ -13,6 +13,10 @@ class ShapeError(ArgumentError):
     """A tensor has the wrong shape."""
 
 
+class CheckpointError(ArgumentError):
+    """A checkpoint is damaged, incomplete or needs what nybble lacks. The message names the tensor or file."""
+
+
 class DeviceError(NybbleError, RuntimeError):
     """A GPU, its driver or one of its libraries is missing or has failed."""
 

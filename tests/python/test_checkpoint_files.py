@@ -6,11 +6,12 @@ import pathlib
 
 import pytest
 import torch
-from checkpoints import Files
+from checkpoints import Files, tiny_model
 from safetensors.torch import load_file, save_file
 
 import nybble.pytorch as te
-from nybble.checkpoint import CheckpointError, writer
+from nybble import CheckpointError
+from nybble.checkpoint import writer
 from nybble.checkpoint.reader import DTYPES, Checkpoint
 from nybble.checkpoint.writer import ShardWriter, staged_folder
 
@@ -76,12 +77,43 @@ def test_a_failed_save_leaves_all_as_it_was(tmp_path, monkeypatch, failure, owne
     def failing(*arguments):
         calls.append(arguments)
         is_last_move = step == "rename" and arguments[1] in (tmp_path / "new", tmp_path / "old/config.json")
-        if (is_last_move and ".old" not in arguments[0].parts) if step == "rename" else len(calls) == 2:
+        if (is_last_move and arguments[0].parent.suffix != ".old") if step == "rename" else len(calls) == 2:
             raise failure
         return real(*arguments)
 
     monkeypatch.setattr(owner, step, failing)
     with pytest.raises(type(failure)):
         model.save_pretrained(tmp_path / name, max_shard_size=20_000)
+
+    assert snapshot(tmp_path) == before
+
+
+def test_an_interrupt_just_after_a_move_loses_no_file(tmp_path, monkeypatch):
+    model = te.from_pretrained(Files("llama", "ct-mxfp4").write(tmp_path))
+    before, real = snapshot(tmp_path), pathlib.Path.rename
+
+    def interrupted(source, destination):
+        real(source, destination)
+        if source == tmp_path / "config.json":
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(pathlib.Path, "rename", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        model.save_pretrained(tmp_path)
+
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("scheme", ["fp8_row", "nvfp4"])
+def test_a_quantized_model_does_not_replace_its_original(tmp_path, scheme):
+    tiny_model("llama").save_pretrained(tmp_path)
+    before, model = snapshot(tmp_path), te.quantize_weights(te.from_pretrained(tmp_path), scheme)
+
+    with pytest.raises(CheckpointError, match=r"_proj\.weight would be lost or rounded"):
+        model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="safe_serialization"):
+        model.save_pretrained(tmp_path / "new", safe_serialization=False)
+    with pytest.raises(CheckpointError, match="state_dict has another"):
+        model.save_pretrained(tmp_path / "new", state_dict={name: x + 1 for name, x in model.state_dict().items()})
 
     assert snapshot(tmp_path) == before

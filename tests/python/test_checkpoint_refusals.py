@@ -144,11 +144,11 @@ def test_codes_without_a_known_config(tmp_path):
     assert_refused(files.write(tmp_path), "_proj.weight is quantized", "no quantization_config")
 
 
-def test_a_packed_embedding(tmp_path):
+def test_a_packed_embedding_that_the_config_does_not_target(tmp_path):
     files = Files("llama", "ct-fp8")
     files.add_matrix("model.embed_tokens", files.tensors["model.embed_tokens.weight"])
 
-    assert_refused(files.write(tmp_path), "model.embed_tokens.weight", "an embedding")
+    assert_refused(files.write(tmp_path), "model.embed_tokens.weight", "the config says")
 
 
 @pytest.mark.parametrize("damage", [None, 0, 5, 100, -1])

@@ -171,7 +171,11 @@ def test_a_draft_head_that_the_class_ignores_is_left(tmp_path, monkeypatch):
     files.add_matrix("model.layers.61.mlp.up_proj", torch.ones(96, 64))
     monkeypatch.setattr(transformers.LlamaForCausalLM, "_keys_to_ignore_on_load_unexpected", [r"model\.layers\.61.*"])
 
-    assert error(logits(te.from_pretrained(files.write(tmp_path), activations=False)), logits(files.model)) < 1e-5
+    model = te.from_pretrained(files.write(tmp_path), activations=False)
+
+    assert error(logits(model), logits(files.model)) < 1e-5
+    with pytest.raises(nybble.CheckpointError, match=r"layers\.61.* would be lost"):
+        model.save_pretrained(tmp_path)
 
 
 def test_arguments_are_honoured_or_refused(tmp_path):

@@ -178,8 +178,8 @@ def test_what_does_not_fit_is_refused():
         te.pack(nn.Linear(40, 64), weight=q)
     with pytest.raises(nybble.ArgumentError, match=r"\['w'\], expected \['weight'\]"):
         te.pack(layer, w=q)
-    with pytest.raises(nybble.ArgumentError, match="an embedding"):
-        te.pack(nn.Embedding(40, 64), weight=q)
+    with pytest.raises(nybble.ArgumentError, match="max_norm"):
+        te.pack(nn.Embedding(40, 64, max_norm=1.0), weight=q)
     with pytest.raises(nybble.ArgumentError, match="input_scale is 0"):
         te.PackedWeight(q, nybble.scheme("nvfp4"), torch.tensor(0.0))
     with pytest.raises(nybble.ArgumentError, match="input_scale needs"):

@@ -177,6 +177,21 @@ def test_adapters_train_on_top(adapter_first):
     assert [x.grad.any() for name, x in model.named_parameters() if "lora_B" in name] == [True, True]
 
 
+def test_a_peft_model_still_saves_its_adapter(tmp_path):
+    peft = pytest.importorskip("peft")
+    te.quantize_weights(peft.get_peft_model(tiny_model("llama"), peft.LoraConfig()), "nvfp4").save_pretrained(tmp_path)
+    assert (tmp_path / "adapter_model.safetensors").exists()
+
+
+def test_a_model_that_an_error_left_half_packed_saves_what_it_holds(tmp_path):
+    model = tiny_model("llama")
+    model.model.layers[0].post_attention_layernorm.weight.data[0] = torch.nan
+    with pytest.raises(nybble.ArgumentError, match=r"gate_proj.*not finite"):
+        te.quantize_weights(model, "nvfp4", calibration=TEXT)
+    model.save_pretrained(tmp_path)
+    assert schemes_of(te.from_pretrained(tmp_path)).keys() == {f"self_attn.{x}_proj" for x in "qkvo"}
+
+
 def test_a_quantized_model_copies_and_compiles():
     model = te.quantize_weights(tiny_model("llama"), "nvfp4")
     twin = copy.deepcopy(model)
@@ -191,8 +206,7 @@ def test_a_quantized_model_copies_and_compiles():
         ("nvfp5", {}, "nvfp5"),
         (4, {}, "scheme is a int"),
         ({"*": "fp8", "*.mpl": "nvfp4"}, {}, r"quantize_weights: scheme has the pattern '\*.mpl', which names no"),
-        ({"*": "fp8", "*.embed_tokens": "fp8"}, {}, "names model.embed_tokens, which cannot be packed"),
-        ("fp8", {"include": "*.gate"}, "mlp.gate, which cannot be packed"),
+        ({"*.mlp": "fp8"}, {"include": "lm_head"}, "include has lm_head, but no pattern of scheme covers it"),
         (nybble.scheme("nvfp4", hadamard=True), {}, "Hadamard"),
         ("nvfp4", {"activations": 3}, "activations is a int"),
         ("nvfp4", {"gptq": True}, "gptq needs calibration"),

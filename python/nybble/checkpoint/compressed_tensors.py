@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from nybble.checkpoint.encodings import COMPRESSED_TENSORS, Setting, encoding_for
-from nybble.checkpoint.errors import CheckpointError
+from nybble.errors import CheckpointError
 from nybble.schemes import Scheme, scheme
 
 _SCALE_DTYPES = {"e8m0": "torch.uint8", "e4m3": "torch.float8_e4m3fn"}
@@ -87,11 +87,12 @@ def setting_for(config: Mapping[str, Any], names: Sequence[str], classes: Sequen
     return _setting(min(ranked, key=lambda pair: pair[0])[1], config.get("format", "")) if ranked else None
 
 
-def config_for(settings: Mapping[str, Setting], ignore: Iterable[str]) -> dict[str, Any]:
+def config_for(settings: Mapping[str, Setting], ignore: Iterable[str], others: Collection[str] = ()) -> dict[str, Any]:
     """The `quantization_config` for these packed modules, by their names in the file.
 
     Args:
         ignore: Every projection that is not packed, routers too, or else vLLM expects it packed.
+        others: Those of the packed modules that are no `Linear`, and so must be named.
     """
     groups: dict[str, dict[str, Any]] = {}
     described: dict[Setting, dict[str, Any]] = {}
@@ -110,7 +111,7 @@ def config_for(settings: Mapping[str, Setting], ignore: Iterable[str]) -> dict[s
     if not groups:
         raise CheckpointError("no module is packed")
     ordered = sorted(groups.values(), key=lambda group: -len(group["targets"]))
-    ordered[0]["targets"] = ["Linear"]  # names take precedence over it
+    ordered[0]["targets"] = ["Linear", *(name for name in ordered[0]["targets"] if name in others)]  # names come first
     formats = {group["format"] for group in ordered}
     return {
         "quant_method": COMPRESSED_TENSORS,

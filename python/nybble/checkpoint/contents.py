@@ -13,10 +13,10 @@ import torch
 
 from nybble.checkpoint.dialects import Quantization
 from nybble.checkpoint.encodings import part_shapes
-from nybble.checkpoint.errors import CheckpointError
 from nybble.checkpoint.naming import Names, Place
 from nybble.checkpoint.reader import Checkpoint, Entry, allocate
 from nybble.checkpoint.stored import StoredWeight, stem_of
+from nybble.errors import CheckpointError
 from nybble.pytorch.packed_weight import PackedWeight
 from nybble.schemes import Scheme
 from nybble.tensor import QuantizedTensor
@@ -150,7 +150,9 @@ def sort_contents(
             raise CheckpointError(f"{entry.name} has no place in a {type(model).__name__} of this config")
         own = place.module if place.weight == "weight" else f"{place.module}.{place.weight}"
         aliases = [stem, own if place.expert is None else f"{place.module}.{place.expert}.{place.weight}"]
-        setting = quantization.setting_for(entry.name, aliases, ["Linear", type(names.modules[place.module]).__name__])
+        layer = names.modules[place.module]
+        classes = ["Embedding" if isinstance(layer, torch.nn.Embedding) else "Linear", type(layer).__name__]
+        setting = quantization.setting_for(entry.name, aliases, classes)
         stored = StoredWeight.find(
             *(tensors, stem, str(quantization.dialect), setting, place.shape[place.expert is not None :]),
             is_transposed=is_stack and place.is_transposed,

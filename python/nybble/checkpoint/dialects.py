@@ -11,9 +11,8 @@ from typing import Any
 
 from nybble.checkpoint import compressed_tensors
 from nybble.checkpoint.encodings import COMPRESSED_TENSORS, Setting
-from nybble.checkpoint.errors import CheckpointError
 from nybble.checkpoint.reader import read_json
-from nybble.errors import NybbleError
+from nybble.errors import CheckpointError, NybbleError
 from nybble.schemes import Scheme, scheme
 
 SIDE_FILE = "hf_quant_config.json"

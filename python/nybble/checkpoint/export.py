@@ -15,9 +15,10 @@ from nybble import schemes
 from nybble._arguments import check_type
 from nybble.checkpoint.compressed_tensors import config_for
 from nybble.checkpoint.encodings import Setting, tensors_for
-from nybble.checkpoint.errors import CheckpointError
+from nybble.errors import CheckpointError
 from nybble.fitting import fit
-from nybble.pytorch.packed import HALVES, packed_weights, split_gate
+from nybble.pytorch.base import LinearBase
+from nybble.pytorch.packed import HALVES, Packed, PackedEmbedding, PackedRouter, kind_of, packed_weights, split_gate
 from nybble.pytorch.packed_weight import PackedWeight
 from nybble.pytorch.ptq.choice import fused_groups
 from nybble.schemes import Scheme
@@ -103,6 +104,7 @@ class Export:
         self._settings: dict[str, Setting] = {}
         self._aliases: dict[str, Setting] = {}  # transformers goes by its model's names, and vLLM by the file's
         self._globals: dict[str, float] = {}
+        self._others: set[str] = set()
         self._notes: dict[str, list[str]] = {}
 
     def _note(self, text: str, name: str) -> None:
@@ -118,7 +120,11 @@ class Export:
         """
         if "weight" in weights:
             stem, weight = next(iter(file_names)).removesuffix(".weight"), weights["weight"]
-            if not isinstance(layer, nn.Linear):
+            kind = layer.mixin if isinstance(layer, Packed) else kind_of(layer)
+            if kind in (PackedEmbedding, PackedRouter):
+                self._others |= {name, stem}
+                self._note("only nybble is known to read quantized embeddings and routers", name)
+            elif not isinstance(layer, nn.Linear):
                 self._note("only nybble reads quantized Conv1D layers", name)
             self._aliases[name] = Setting.of(weight := dataclasses.replace(weight, values=_in_rows(weight.values)))
             return {stem: weight}
@@ -206,7 +212,7 @@ class Export:
                 self._note("vLLM fuses these with their siblings, and refuses different schemes among them", stem)
         for text, names in self._notes.items():
             warnings.warn(f"{_listed(dict.fromkeys(names))}: {text}", stacklevel=2)
-        return config_for(self._settings | self._aliases, ignore)
+        return config_for(self._settings | self._aliases, ignore, self._others)
 
 
 def _file_names(model: Any, tensors: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -245,14 +251,17 @@ def save_pretrained(
     for name, layer in layers.items():
         if name.endswith(".base_layer"):
             raise CheckpointError(f"save_pretrained: {name} is wrapped by an adapter. Save the peft model instead")
+        if isinstance(layer, LinearBase):
+            raise CheckpointError(f"save_pretrained: transformers cannot build {name}, a te. layer; save state_dict()")
         weights = packed_weights(layer)
         originals = {"gate_up_proj" if weight in HALVES and "gate_proj" in weights else weight for weight in weights}
         files = _file_names(model, {f"{name}.{weight}": getattr(layer, weight) for weight in originals})
         if "weight" in weights and [x.shape for x in files.values()] != [layer.weight.shape]:
             raise CheckpointError(f"{name}: transformers rearranges this weight, which nybble cannot do to codes")
         matrices |= export.matrices(name, layer, weights, files)
-        for buffer, _ in layer.named_buffers(name):
-            state.pop(buffer, None)
+        for buffer, own in layer.named_buffers(name):
+            if (given := state.pop(buffer, own)).data_ptr() != own.data_ptr() and not own.equal(given.to(own.device)):
+                raise CheckpointError(f"save_pretrained: state_dict has another {buffer} than the model. Load it first")
     tensors = export.tensors(export.with_shared_scales(matrices) if share_scales else matrices)
     plain = {name: x for name, x in state.items() if x.ndim >= 2 and not name.endswith("bias")}
     with contextlib.ExitStack() as undo:

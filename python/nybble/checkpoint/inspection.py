@@ -11,11 +11,11 @@ import torch
 
 from nybble.checkpoint.contents import Assembly, sort_contents
 from nybble.checkpoint.dialects import Quantization
-from nybble.checkpoint.errors import CheckpointError
 from nybble.checkpoint.export import scheme_name
 from nybble.checkpoint.reader import Checkpoint, Entry, read_json
 from nybble.checkpoint.source import Source, mapped, skeleton
 from nybble.checkpoint.stored import StoredWeight
+from nybble.errors import CheckpointError
 from nybble.pytorch.packed import HALVES, split_gate
 from nybble.tensor import QuantizedTensor
 

@@ -19,13 +19,12 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from nybble.checkpoint.contents import Contents, sort_contents
 from nybble.checkpoint.dialects import Quantization
-from nybble.checkpoint.errors import CheckpointError
 from nybble.checkpoint.reader import Checkpoint, read_json
 from nybble.checkpoint.saving import save_pretrained
 from nybble.checkpoint.stored import stem_of
 from nybble.checkpoint.writer import write_json
-from nybble.errors import ArgumentError
-from nybble.pytorch.packed import pack
+from nybble.errors import ArgumentError, CheckpointError
+from nybble.pytorch.packed import pack, untie
 
 _METHOD = "nybble"
 _OPTIONS = {"dtype", "attn_implementation", "generation_config", "use_kernels", "low_cpu_mem_usage"}
@@ -131,8 +130,7 @@ def _pack_placeholders(model: Any, contents: Contents) -> None:
         except ArgumentError as error:
             raise CheckpointError(f"{name} is only partly quantized: {error}") from None
         layer._is_hf_initialized = True
-        if model.all_tied_weights_keys.pop(f"{name}.weight", None) is not None:
-            model.config.tie_word_embeddings = False
+    untie(model)
 
 
 def _check_complete(model: Any, report: dict[str, Any], is_quantized: bool, has_own_head: bool) -> None:

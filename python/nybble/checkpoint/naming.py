@@ -10,7 +10,7 @@ from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from nybble.checkpoint.errors import CheckpointError
+from nybble.errors import CheckpointError
 from nybble.pytorch.packed import HALVES, matrices, split_gate, why_not_packable
 
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}

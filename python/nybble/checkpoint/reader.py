@@ -14,8 +14,7 @@ from typing import Any
 
 import torch
 
-from nybble.checkpoint.errors import CheckpointError
-from nybble.errors import ArgumentTypeError
+from nybble.errors import ArgumentTypeError, CheckpointError
 
 WEIGHTS = "model.safetensors"
 INDEX = WEIGHTS + ".index.json"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from transformers.utils.hub import convert_file_size_to_int
 
 from nybble.checkpoint.contents import Contents
 from nybble.checkpoint.dialects import SIDE_FILE, Quantization
+from nybble.checkpoint.reader import INDEX, WEIGHTS, Checkpoint
 from nybble.checkpoint.writer import ShardWriter, staged_folder, write_json
-from nybble.errors import ArgumentError
+from nybble.errors import ArgumentError, CheckpointError
 from nybble.pytorch.packed import Packed
 
 
@@ -33,6 +35,22 @@ def _tensors(model: Any, contents: Contents, state: dict[str, torch.Tensor]) -> 
     yield from revert_weight_conversion(model, remove_tied_weights_from_state_dict(state, model)).items()
 
 
+def _check_source_survives(model: Any, staged: Path, target: Path) -> None:
+    """The folder that a model came from may hold the only copy of its 16-bit weights, or of a draft head."""
+    source = Path(model.name_or_path)
+    if not (model.name_or_path and source.is_dir() and target.is_dir() and target.samefile(source)):
+        return
+    advice = f"save_pretrained: the model came from {target}, so choose another folder"
+    if not any((source / file).is_file() for file in (WEIGHTS, INDEX)):
+        if (source / "config.json").exists():
+            raise CheckpointError(f"{advice}: its config.json would no longer fit the weights there")
+        return
+    saved = Checkpoint(staged)
+    for name, entry in Checkpoint(source).items():
+        if name not in model.all_tied_weights_keys and (name not in saved or saved[name].nbytes < entry.nbytes):
+            raise CheckpointError(f"{advice}: {name} would be lost or rounded")
+
+
 def save_pretrained(
     model: Any,
     contents: Contents,
@@ -42,23 +60,25 @@ def save_pretrained(
     state_dict: dict[str, torch.Tensor] | None = None,
     *,
     max_shard_size: int | str = "5GB",
+    safe_serialization: bool = True,
     **options: Any,
 ) -> None:
     """As in transformers, it replaces a model that is in the folder and leaves other files. It does so all at once."""
     if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
         type(model).save_pretrained(model, save_directory, is_main_process, state_dict, **options)
         return
-    for name in options.keys() - {"safe_serialization"}:
+    for name in options:
         raise ArgumentError(f"save_pretrained: a packed model does not take {name}")
+    if not safe_serialization:
+        raise ArgumentError("save_pretrained: safe_serialization is False, but a packed model is never pickled")
     if not is_main_process:
         return
     model.config.dtype, model.config.architectures = model.dtype, [type(model).__name__]
-    with (
-        staged_folder(save_directory, overwrite=True) as folder,
-        ShardWriter(folder, convert_file_size_to_int(max_shard_size)) as shards,
-    ):
-        for name, tensor in _tensors(model, contents, dict(state_dict or model.state_dict())):
-            shards.add(name, tensor)
+    with staged_folder(save_directory, overwrite=True) as folder:
+        with ShardWriter(folder, convert_file_size_to_int(max_shard_size)) as shards:
+            for name, tensor in _tensors(model, contents, dict(state_dict or model.state_dict())):
+                shards.add(name, tensor)
+        _check_source_survives(model, folder, Path(save_directory))
         if model.is_remote_code():
             custom_object_save(model, folder, config=model.config)
         model.config.save_pretrained(folder)

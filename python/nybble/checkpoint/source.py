@@ -14,9 +14,9 @@ import torch
 from torch import nn
 
 from nybble.checkpoint.dialects import Quantization
-from nybble.checkpoint.errors import CheckpointError
 from nybble.checkpoint.reader import Checkpoint, Entry, read_json
 from nybble.checkpoint.stored import stem_of
+from nybble.errors import CheckpointError
 from nybble.pytorch.packed import HALVES, join_gate, matrices
 from nybble.pytorch.ptq.layer import Matrices
 

@@ -12,8 +12,8 @@ import torch
 from nybble import ops
 from nybble.checkpoint import fnuz
 from nybble.checkpoint.encodings import Encoding, Setting, check_scales, encoding_for, part_shapes
-from nybble.checkpoint.errors import CheckpointError
 from nybble.checkpoint.reader import Entry
+from nybble.errors import CheckpointError
 from nybble.schemes import Scheme
 
 Tensor = torch.Tensor

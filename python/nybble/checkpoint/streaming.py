@@ -13,11 +13,11 @@ from torch import nn
 
 from nybble._arguments import dtype_name
 from nybble.checkpoint.encodings import Setting
-from nybble.checkpoint.errors import CheckpointError
 from nybble.checkpoint.export import Export, check_setting, why_ragged
 from nybble.checkpoint.reader import Entry
 from nybble.checkpoint.source import Source, mapped
 from nybble.checkpoint.writer import ShardWriter, staged_folder, write_json
+from nybble.errors import CheckpointError
 from nybble.pytorch.packed import matrices
 from nybble.pytorch.packed_weight import PackedWeight
 from nybble.pytorch.ptq.choice import Choice, Request, left_out
@@ -54,14 +54,25 @@ def _plan(source: Source, request: Request, is_calibrated: bool) -> tuple[dict[s
     return choices, left
 
 
+def _tied_to(source: Source, layer: str) -> list[str]:
+    weight = f"{layer}.weight"
+    return [other for pair in source.ties.items() if weight in pair for other in pair if other != weight]
+
+
+def _file_name(source: Source, weight: str, shared: Entry) -> str:
+    """For one of a tied pair. A file holds the two as one tensor, usually under its name for the embedding."""
+    return weight if weight in source.ties or shared.name in source.ties else shared.name
+
+
 def _plain_entries(source: Source, packed: dict[str, list[Entry]]) -> list[Entry]:
-    """What is copied. An embedding stays, under its own name, when the head that was tied to it is packed."""
+    """What is copied. When one of a tied pair is packed, the other gets a tensor under its own name."""
     taken = {entry.name for own in packed.values() for entry in own}
     plain = {name: entry for name, entry in source.tensors.items() if name not in taken}
     for name, own in packed.items():
-        if (embedding := source.ties.get(f"{name}.weight")) is not None:
-            key = embedding if own[0].name == f"{name}.weight" else own[0].name
-            plain.setdefault(key, dataclasses.replace(own[0], name=key))
+        for other in _tied_to(source, name):
+            if other.removesuffix(".weight") not in packed:
+                key = _file_name(source, other, own[0])
+                plain.setdefault(key, dataclasses.replace(own[0], name=key))
     return list(plain.values())
 
 
@@ -129,7 +140,7 @@ def quantize_checkpoint(
     entries = {name: source.entries(name) for name in choices}
     for entry in (entry for own in entries.values() for entry in own):
         dtype_name(entry.name, entry.dtype)
-    untied = {name for name in choices if f"{name}.weight" in source.ties}
+    untied = {name for name in choices if _tied_to(source, name)}
     plain = _plain_entries(source, entries)
     total, done = sum(entry.nbytes for own in (plain, *entries.values()) for entry in own), 0
     # A shard waits in memory. The allocator reuses that of a small one, whose page faults would double the time.
@@ -141,7 +152,7 @@ def quantize_checkpoint(
         progress(done, total)
 
     def write(name: str, weights: dict[str, PackedWeight]) -> None:
-        files = [f"{name}.weight"] if name in untied else [entry.name for entry in entries[name]]
+        files = [_file_name(source, f"{name}.weight", each) if name in untied else each.name for each in entries[name]]
         parts = export.matrices(name, source.model.get_submodule(name), weights, files)
         for key, tensor in export.tensors(parts).items():
             shards.add(key, tensor.cpu())

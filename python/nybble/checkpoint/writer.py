@@ -18,8 +18,8 @@ from typing import Any
 
 import torch
 
-from nybble.checkpoint.errors import CheckpointError
 from nybble.checkpoint.reader import DTYPES, INDEX, WEIGHTS, bytes_of
+from nybble.errors import CheckpointError
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _MODEL_FILES = ("config.json", "hf_quant_config.json", INDEX, WEIGHTS, "model-*-of-*.safetensors")
@@ -95,18 +95,27 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def _move_back(source: Path, destination: Path) -> None:
+    if os.path.lexists(destination) and not os.path.lexists(source):
+        destination.rename(source)
+
+
 def _replace_model(staged: Path, target: Path) -> None:
     """The old `config.json` leaves first and the new one comes last, so that no mixture can be opened."""
     new = sorted(staged.iterdir(), key=lambda path: path.name == "config.json")
     old = [path for pattern in _MODEL_FILES for path in target.glob(pattern)]
     old += [target / path.name for path in new if (target / path.name).exists() and target / path.name not in old]
-    (aside := staged / ".old").mkdir()
+    for path in (path for path in old if path.is_dir()):
+        raise CheckpointError(f"{path} is a folder, where the model has a file")
+    (aside := staged.with_suffix(".old")).mkdir()  # outside `staged`, so that it outlives an undo that fails
     moves = [(path, aside / path.name) for path in old] + [(path, target / path.name) for path in new]
     with contextlib.ExitStack() as undo:
+        undo.callback(aside.rmdir)
         for source, destination in moves:
+            undo.callback(_move_back, source, destination)  # first, as an interrupt can come between the two
             source.rename(destination)
-            undo.callback(destination.rename, source)
         undo.pop_all()
+    shutil.rmtree(aside, ignore_errors=True)
 
 
 @contextlib.contextmanager

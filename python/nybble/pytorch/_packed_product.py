@@ -43,11 +43,31 @@ class Description:
         inputs: Any = self.activations
         return inputs.replace(**{"block" if inputs.global_scope == "none" else "global_scope": "row"})  # type: ignore[no-any-return]
 
+    @functools.cached_property
+    def _has_one_input_scale(self) -> bool:
+        inputs: Any = self.activations
+        return bool(inputs.block == "tensor" or (inputs.global_scope == "tensor" and inputs.block[0] == 1))
+
+    def _joined(self, runs: list[QuantizedTensor]) -> QuantizedTensor:
+        """Each expert keeps the scale of its own rows, as in training."""
+        data = torch.cat([q.data for q in runs])
+        global_scales = [q.stored_global.reshape(1).expand(len(q.data)) for q in runs if q.stored_global is not None]
+        return dataclasses.replace(
+            runs[0],
+            scheme=self._activations_by_row,
+            data=data,
+            scales=torch.cat([q.scales.expand(len(q.data), -1) for q in runs]),
+            shape=(len(data), runs[0].shape[1]),
+            stored_global=torch.cat(global_scales) if global_scales else None,
+        )
+
     def rounded(self, x: Tensor, input_scale: Tensor | None, m_splits: Tensor | None) -> Tensor | QuantizedTensor:
         if self.activations is None:
             return x
         if input_scale is None:
-            return quantize(x, self.activations)
+            if m_splits is None or not len(x) or not self._has_one_input_scale:
+                return quantize(x, self.activations)
+            return self._joined([quantize(run, self.activations) for run in x.split(m_splits.tolist()) if len(run)])
         if m_splits is None:
             return quantize_calibrated(x, self.activations, input_scale, self.input_form)
         of_rows = input_scale.repeat_interleave(m_splits.to(x.device), output_size=len(x))
@@ -100,6 +120,31 @@ def _packed_backward(
         # Scales vary along this sum, so the exact product would run in float32, at half the speed.
         return matmul(grad, weight.dequantize(grad.dtype))  # type: ignore[no-any-return]
     return matmul(grad, weight, group_sizes=m_splits)  # type: ignore[no-any-return]
+
+
+def _empty_rows(ids: Tensor, codes: Tensor, *others: Any) -> Tensor:
+    return codes.new_empty(*ids.shape, described(others[-1]).shape[-1], dtype=getattr(torch, others[-2]))
+
+
+@operator(_empty_rows)
+def packed_rows(
+    ids: Tensor, codes: Tensor, scales: Tensor, global_scale: Tensor | None, dtype: str, key: str
+) -> Tensor:
+    """An embedding's lookup, which decodes only the rows that are asked for."""
+    about, chosen = described(key), ids.flatten()
+    scheme, (count, width) = about.scheme, about.shape
+    if not len(chosen):
+        return _empty_rows(ids, codes, dtype, key)
+    codes = codes.index_select(0, chosen)
+    if scheme.block == "row":
+        scales = scales[chosen]
+    elif not isinstance(scheme.block, str):
+        across, along = scheme.block
+        scheme, scales = scheme.replace(block=(1, along)), scales[chosen // across]
+    if global_scale is not None and global_scale.numel() > 1:
+        global_scale = global_scale.flatten()[chosen // (count // global_scale.numel())]
+    own = dataclasses.replace(about, scheme=scheme, shape=(len(chosen), width)).wrap(codes, scales, global_scale)
+    return own.dequantize(dtype).view(*ids.shape, width)  # type: ignore[no-any-return]
 
 
 def _bias_gradient(grad: Tensor, m_splits: Tensor | None) -> Tensor:

@@ -11,16 +11,20 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
 from nybble._arguments import check_type, dtype_name
-from nybble.errors import ArgumentError, NybbleError, ShapeError
+from nybble.errors import ArgumentError, ShapeError
 from nybble.pytorch._packed_product import Description, described, product
+from nybble.pytorch._stand_ins import Operand, StandIn
+from nybble.pytorch.activations import Nonlinearity, activate
+from nybble.pytorch.base import LinearBase, results
 from nybble.pytorch.conversion import _mixin
 from nybble.pytorch.converted import (
     Converted,
@@ -28,8 +32,14 @@ from nybble.pytorch.converted import (
     ConvertedExperts,
     ConvertedLinear,
     ConvertedLlama4Experts,
+    ConvertedRouter,
 )
 from nybble.pytorch.experts import EvenExperts, RoutedExperts
+from nybble.pytorch.function import Norm
+from nybble.pytorch.grouped_linear import GroupedLinear
+from nybble.pytorch.linear import Linear
+from nybble.pytorch.module import QuantizingModule
+from nybble.pytorch.normalize import normalize
 from nybble.pytorch.packed_weight import PARTS, PackedWeight
 from nybble.tensor import QuantizedTensor
 
@@ -37,40 +47,7 @@ Tensor = torch.Tensor
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 HALVES = ("gate_proj", "up_proj")
-
-
-class _NoValuesError(NybbleError, AttributeError):
-    def __str__(self) -> str:
-        return (
-            "this weight is packed, so it cannot be changed or used as a tensor. Merging an adapter would round much "
-            "of it away: keep the adapter apart, or merge it into the 16-bit model and quantize that. "
-            "te.packed_weights(layer) gives the codes and scales"
-        )
-
-
-class _StandIn:
-    """Is where the parameter was, for code that asks for its shape, type or device. It has no values."""
-
-    requires_grad = False
-    _is_hf_initialized = True
-
-    def __init__(self, parameter: Tensor, buffers: dict[str, Any], codes: str) -> None:
-        self.shape, self.ndim, self.dtype = parameter.shape, parameter.ndim, parameter.dtype
-        self._buffers, self._codes = buffers, codes
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    @property
-    def device(self) -> torch.device:
-        return self._buffers[self._codes].device  # type: ignore[no-any-return]
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise _NoValuesError
-
-    @classmethod
-    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
-        raise _NoValuesError
+_ROUTER_CLASS = re.compile(r"(Router|Gate|Gating)$")
 
 
 class Packed(nn.Module):
@@ -94,7 +71,7 @@ class Packed(nn.Module):
             return fn(x)
 
         for stand_in in vars(self).values():
-            if isinstance(stand_in, _StandIn):
+            if isinstance(stand_in, StandIn):
                 stand_in.dtype = fn(torch.empty(0, dtype=stand_in.dtype, device=stand_in.device)).dtype
         return super()._apply(keeping_scales, recurse)  # type: ignore[no-untyped-call]
 
@@ -113,6 +90,52 @@ class PackedLinear(Packed):
 
     def forward(self, input: Tensor) -> Tensor:
         return self._product("weight", input, self.bias)
+
+
+class PackedEmbedding(Packed):
+    """It keeps its own forward, which may scale or offset the lookup."""
+
+
+class PackedRouter(Packed):
+    """It keeps its own forward, which differs from model to model."""
+
+
+class PackedProducts(Packed):
+    """One of nybble's layers. Its norm and activation run on their own, and no recipe changes it."""
+
+    def _linear(
+        self,
+        prefix: str,
+        x: Tensor,
+        weight: Any,
+        bias: Tensor | None,
+        is_first_microbatch: bool | None,
+        norm: Norm | None = None,
+        activation: Nonlinearity | None = None,
+        m_splits: Sequence[int] | Tensor | None = None,
+    ) -> Tensor:
+        x = x if norm is None else normalize(x, *norm)
+        if m_splits is None:
+            y = self._product(prefix + "weight", x, bias)
+        else:
+            counts = m_splits if isinstance(m_splits, Tensor) else torch.tensor(m_splits, device="cpu")
+            y = self._product("weight", x.flatten(0, -2), bias, counts).unflatten(0, x.shape[:-1])
+        return y if activation is None else activate(y, activation)
+
+
+class PackedOwnLinear(Packed):
+    """A `te.Linear`, whose forward does not go through `_linear`."""
+
+    def forward(
+        self: Any,
+        inp: Tensor,
+        is_first_microbatch: bool | None = None,
+        fp8_output: bool = False,
+        fp8_grad: bool = False,
+    ) -> Any:
+        _, bias = self._weight_and_bias(fp8_output, fp8_grad)
+        y = self._product("weight", inp, bias if bias.numel() and not self.return_bias else None)
+        return results(y, bias if self.return_bias else None)
 
 
 class _PackedStacks(Packed):
@@ -150,6 +173,7 @@ _MIXINS: dict[object, type[Packed]] = {
     ConvertedConv1D: PackedLinear,
     ConvertedExperts: PackedExperts,
     ConvertedLlama4Experts: PackedLlama4Experts,
+    ConvertedRouter: PackedRouter,
 }
 
 
@@ -163,31 +187,84 @@ def _new_packed(original: type, mixin: type) -> Packed:
     return object.__new__(_packed_class(original, mixin))
 
 
-def _kind(module: nn.Module) -> type[Converted] | str:
-    """The class that `te.convert` has for the module, or else why it cannot be packed."""
+def _own_kind(layer: LinearBase) -> type[Packed] | str:
+    if layer.tp_size > 1:
+        return "the layer is shared among ranks"
+    if any(type(x) is not nn.Parameter for x in layer.parameters(recurse=False)):
+        return "the layer's weights are sharded, or stored quantized already"
+    if not isinstance(layer, Linear):
+        return PackedProducts
+    return PackedOwnLinear if type(layer).forward is Linear.forward else "the layer has a forward of its own"
+
+
+def _is_router(module: nn.Module) -> bool:
+    """Whether it is named as one, and multiplies by `F.linear`."""
+    forward = getattr(type(module).forward, "__code__", None)
+    return (
+        bool(_ROUTER_CLASS.search(type(module).__name__))
+        and getattr(module._parameters.get("weight"), "ndim", 0) == 2
+        and (isinstance(module, nn.Linear) or "linear" in getattr(forward, "co_names", ()))
+    )
+
+
+def kind_of(module: nn.Module) -> type[Packed] | str:
+    """The class that packs the module, or else why none can."""
     if isinstance(module, Packed):
         return "the layer is packed already"
     if parametrize.is_parametrized(module):
         return "the layer is parametrized"
-    kind = module.mixin if isinstance(module, Converted) else _mixin(module, None)
-    return kind if isinstance(kind, str) or kind in _MIXINS else "a router"
+    if isinstance(module, Converted):
+        return _MIXINS[module.mixin]
+    if isinstance(module, LinearBase):
+        return _own_kind(module)
+    if isinstance(module, QuantizingModule):
+        return "an operation of te.ops, which te.quantized_model_init stores quantized"
+    if isinstance(module, nn.Embedding):
+        return PackedEmbedding if module.max_norm is None else "max_norm makes the embedding change its weight"
+    kind = _mixin(module, None)
+    if isinstance(kind, str):
+        return PackedRouter if _is_router(module) else kind
+    return _MIXINS[kind]
 
 
 def why_not_packable(module: nn.Module) -> str | None:
     """None if `pack` takes the module."""
-    kind = _kind(module)
+    kind = kind_of(module)
     return kind if isinstance(kind, str) else None
 
 
+def has_experts(module: nn.Module) -> bool:
+    """Whether the weights of a layer that `pack` takes are stacks."""
+    return isinstance(module, GroupedLinear) or kind_of(module) in (PackedExperts, PackedLlama4Experts)
+
+
+def _parameter_names(module: nn.Module) -> dict[str, Sequence[str]]:
+    """By the name of each weight that `pack` takes: the parameters that hold it."""
+    if isinstance(module, LinearBase):
+        states = module._nybble_states.items()
+        return {prefix + "weight": state.parameters[1] for prefix, state in states if state.parameters}
+    names = ("gate_up_proj", "up_proj", "down_proj") if has_experts(module) else ("weight",)
+    return {name: [name] for name in names if module._parameters.get(name) is not None}
+
+
 def matrices(module: nn.Module) -> dict[str, Tensor]:
-    """Views of the parameters that `pack` replaces, as [outputs, inputs] or [experts, outputs, inputs]."""
-    kind = _kind(module)
+    """The weights that `pack` replaces, as [outputs, inputs] or [experts, outputs, inputs].
+
+    Each is a view of a parameter, or a copy where several hold it.
+    """
+    kind = kind_of(module)
     if isinstance(kind, str):
         return {}
-    is_transposed = kind in (ConvertedConv1D, ConvertedLlama4Experts) or getattr(module, "is_transposed", False)
-    names = ("weight",) if _MIXINS[kind] is PackedLinear else ("gate_up_proj", "up_proj", "down_proj")
-    found = {name: x.detach() for name in names if (x := module._parameters.get(name)) is not None}
-    return {name: x.mT if is_transposed else x for name, x in found.items()}
+    is_conv1d = kind is PackedLinear and not isinstance(module, nn.Linear)
+    is_transposed = is_conv1d or kind is PackedLlama4Experts or getattr(module, "is_transposed", False)
+    found = {}
+    for weight, names in _parameter_names(module).items():
+        parts = [getattr(module, name).detach() for name in names]
+        if isinstance(module, GroupedLinear) and not module.single_grouped_weight:
+            parts = [x[None] for x in parts]
+        x = parts[0] if len(parts) == 1 else torch.cat(parts)
+        found[weight] = x.mT if is_transposed else x
+    return found
 
 
 def _check_fit(module: nn.Module, weights: dict[str, PackedWeight]) -> None:
@@ -208,21 +285,30 @@ def pack(module: ModuleT, **weights: PackedWeight | QuantizedTensor) -> ModuleT:
     The weights are then frozen, but gradients reach the input and the bias.
 
     Args:
-        module: An `nn.Linear`, or Hugging Face's `Conv1D` or stacked experts. It may have been through `te.convert`.
+        module: An `nn.Linear` or `nn.Embedding`, one of nybble's linear layers, or Hugging Face's `Conv1D`, router or
+            stacked experts. It may have been through `te.convert`.
         weights: `weight`, or for experts `gate_up_proj` (else `up_proj`) and `down_proj`. The halves of the former
-            may come apart, as `gate_proj` and `up_proj`. Each has its outputs before its inputs.
+            may come apart, as `gate_proj` and `up_proj`. Each has its outputs before its inputs. `te.LayerNormMLP`
+            has `fc1_weight` and `fc2_weight`; split parameters and those of `te.GroupedLinear` are one `weight`.
     """
     check_type("module", module, nn.Module)
-    kind = _kind(module)
+    kind = kind_of(module)
     if isinstance(kind, str):
         raise ArgumentError(f"pack: cannot pack a {type(module).__name__}: {kind}")
     given = {name: w if isinstance(w, PackedWeight) else PackedWeight(w) for name, w in weights.items()}
     _check_fit(module, given)
+    if kind is PackedEmbedding and given["weight"].activations is not None:
+        raise ArgumentError("pack: the weight has activations, but an embedding's input is not rounded")
 
-    for name in matrices(module):
-        codes = f"{name if name in given else HALVES[0]}_codes"
-        setattr(module, name, _StandIn(module._parameters.pop(name), module._buffers, codes))  # type: ignore[arg-type]
-    vars(module).pop("_nybble_states", None)
+    stand_in = Operand if kind in (PackedEmbedding, PackedRouter) else StandIn
+    for matrix, names in _parameter_names(module).items():
+        codes = f"{matrix if matrix in given else HALVES[0]}_codes"
+        for name in names:
+            setattr(module, name, stand_in(module._parameters.pop(name), module._buffers, codes))  # type: ignore[arg-type]
+    if isinstance(module, LinearBase):
+        module._nybble_states.clear()
+    else:
+        vars(module).pop("_nybble_states", None)
     vars(module)["_packed"] = layout = {}
     for name, weight in given.items():
         q = weight.values
@@ -230,8 +316,10 @@ def pack(module: ModuleT, **weights: PackedWeight | QuantizedTensor) -> ModuleT:
         layout[name] = about.key(), tuple(f"{name}_{part}" for part in PARTS)
         for part, tensor in weight.parts().items():
             module.register_buffer(f"{name}_{part}", tensor)
+    if stand_in is Operand:
+        vars(module)["weight"].key = layout["weight"][0]
     original: type = module.original_class if isinstance(module, Converted) else type(module)
-    mixin: type = _MIXINS[kind]
+    mixin: type = kind
     module.__class__ = _packed_class(original, mixin)  # type: ignore[assignment]
     return module
 
@@ -241,7 +329,7 @@ def packed_weights(module: nn.Module) -> dict[str, PackedWeight]:
     check_type("module", module, nn.Module)
     if not isinstance(module, Packed):
         return {}
-    dtype = dtype_name("dtype", next(x.dtype for x in vars(module).values() if isinstance(x, _StandIn)))
+    dtype = dtype_name("dtype", next(x.dtype for x in vars(module).values() if isinstance(x, StandIn)))
     found = {}
     for name, (key, names) in module._packed.items():
         about = described(key)
@@ -249,3 +337,12 @@ def packed_weights(module: nn.Module) -> dict[str, PackedWeight]:
         values = dataclasses.replace(about.wrap(*parts), dtype=dtype)
         found[name] = PackedWeight(values, about.activations, input_scale, about.input_form)
     return found
+
+
+def untie(model: Any) -> None:
+    """Tells a Hugging Face model that its packed layers share their weights with no others."""
+    packed = {f"{name}.weight" for name, layer in model.named_modules() if isinstance(layer, Packed)}
+    for pair in list(model.all_tied_weights_keys.items()):
+        if not packed.isdisjoint(pair):
+            del model.all_tied_weights_keys[pair[0]]
+            model.config.tie_word_embeddings = False

@@ -19,7 +19,7 @@ from nybble import ops
 from nybble._matmul import matmul
 from nybble.errors import ArgumentError, ArgumentTypeError
 from nybble.pytorch.experts import EvenExperts, RoutedExperts
-from nybble.pytorch.packed import matrices
+from nybble.pytorch.packed import PackedProducts, has_experts, kind_of, matrices
 from nybble.pytorch.ptq.gptq import Feedback, error_feedback
 
 Tensor = torch.Tensor
@@ -52,20 +52,26 @@ Seen = dict[str, list[Inputs | None]]
 """By the name of a layer's weight, and then by expert. None stands for one that got no token."""
 
 
-class _ExpertsProbe:
-    """Stands for stacked experts in the forward pass that packed ones use, and keeps what each projection is given."""
+class _Probe:
+    """Stands for a layer in the forward pass that a packed one uses, and keeps what each product is given."""
 
-    def __init__(self, experts: nn.Module) -> None:
-        self._experts = experts
+    def __init__(self, layer: nn.Module) -> None:
+        self._layer = layer
         self.seen: Seen = {}
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._experts, name)
+        return getattr(self._layer, name)
 
     def _project(self, name: str, x: Tensor, m_splits: Tensor, is_transposed: bool) -> Any:
-        self.seen[name] = [Inputs(rows) if len(rows) else None for rows in x.split(m_splits.tolist())]
-        bias = self._experts._parameters.get(name + "_bias")
-        return matmul(x, matrices(self._experts)[name], bias=bias, group_sizes=m_splits, transpose_b=True)
+        return self._product(name, x, self._layer._parameters.get(name + "_bias"), m_splits)
+
+    def _product(self, name: str, x: Tensor, bias: Tensor | None, m_splits: Tensor | None = None) -> Any:
+        runs = [x] if m_splits is None else x.split(m_splits.tolist())
+        self.seen[name] = [Inputs(rows) if rows.numel() else None for rows in runs]
+        weight = matrices(self._layer)[name]
+        if m_splits is None:
+            return nn.functional.linear(x, weight, bias)
+        return matmul(x, weight, bias=bias, group_sizes=m_splits, transpose_b=True)
 
 
 class Observer:
@@ -75,11 +81,18 @@ class Observer:
         self._last: Inputs | None = None
 
     def inputs_of(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Seen:
-        if "weight" not in matrices(layer):
-            probe = _ExpertsProbe(layer)
+        probe: Any = _Probe(layer)
+        if kind_of(layer) is PackedProducts:
+            vars(layer)["_linear"] = functools.partial(PackedProducts._linear, probe)
+            try:
+                layer.forward(*args, **kwargs)
+            finally:
+                del vars(layer)["_linear"]
+            return probe.seen  # type: ignore[no-any-return]
+        if has_experts(layer):
             forward: Any = RoutedExperts._routed if hasattr(layer, "has_gate") else EvenExperts._routed
             forward(probe, *args, **kwargs)
-            return probe.seen
+            return probe.seen  # type: ignore[no-any-return]
         x = args[0] if args else next(iter(kwargs.values()))
         if self._last is None or self._last.source is not x:
             self._last = Inputs(x)

@@ -15,9 +15,8 @@ from nybble._arguments import check_type
 from nybble.errors import ArgumentError
 from nybble.fitting import has_tensor_scale, search_helps
 from nybble.pytorch.conversion import Patterns, _matching, _sensitive_layers
-from nybble.pytorch.converted import Converted
 from nybble.pytorch.module import QuantizingModule
-from nybble.pytorch.packed import Packed, why_not_packable
+from nybble.pytorch.packed import Packed, PackedRouter, kind_of, why_not_packable
 from nybble.recipe import Recipe
 from nybble.schemes import Scheme
 
@@ -84,6 +83,8 @@ class Request:
         chosen = {}
         for name, module in model.named_modules():
             pattern, wanted = weights.get(module, ("", None))
+            if module in included and module in sensitive and module not in weights and _own_matrices(module):
+                raise ArgumentError(f"{_OWNER}: include has {name}, but no pattern of scheme covers it")
             if wanted is None or module in excluded or isinstance(module, Packed):
                 continue
             is_named, reason = _names_itself(pattern, name), why_not_packable(module)
@@ -99,11 +100,13 @@ class Request:
         refines = bool(self.search or self.gptq)
         as_trained = self.as_trained
         if as_trained is None:
-            as_trained = recipe is not None or (isinstance(module, Converted) and not refines)
+            as_trained = recipe is not None or (isinstance(module, QuantizingModule) and not refines)
         if as_trained and refines:
             raise ArgumentError(f"{_OWNER}: search and gptq change the codes of training, so need as_trained=False")
         weights = _plain_scheme("scheme", wanted.schemes()["weight"][0] if isinstance(wanted, Recipe) else wanted)
-        if inputs is True:
+        if isinstance(module, nn.Embedding):
+            inputs = None
+        elif inputs is True:
             inputs = recipe.schemes()["input"][0] if recipe else _partner(weights)
         search = search_helps(weights) if self.search is None else self.search and weights.scale_format != "float32"
         return Choice(
@@ -128,7 +131,9 @@ class Request:
 def _skipped(model: nn.Module) -> dict[nn.Module, str]:
     """The layers that stay unless they are named. Packing peft's adapters would freeze them."""
     adapters = {module: "an adapter" for name, module in model.named_modules() if ".lora_" in name}
-    return _sensitive_layers(model) | adapters
+    routers = {module: "a router" for module in model.modules() if kind_of(module) is PackedRouter}
+    embeddings = {module: "an embedding" for module in model.modules() if isinstance(module, nn.Embedding)}
+    return _sensitive_layers(model) | routers | embeddings | adapters
 
 
 def _plain_scheme(argument: str, value: Any) -> Scheme:
@@ -178,16 +183,8 @@ def _own_matrices(module: nn.Module) -> list[str]:
 def left_out(model: nn.Module, chosen: Collection[str]) -> dict[str, str]:
     """Every matrix outside the chosen layers, by name, with the reason."""
     sensitive = _skipped(model)
-
-    def reason(module: nn.Module) -> str:
-        if isinstance(module, QuantizingModule) and not isinstance(module, Converted):
-            return "one of nybble's layers, which te.quantized_model_init stores quantized"
-        if isinstance(module, nn.Embedding):
-            return "an embedding"
-        return sensitive.get(module) or why_not_packable(module) or "not chosen"
-
     return {
-        f"{prefix}.{name}".lstrip("."): reason(module)
+        f"{prefix}.{name}".lstrip("."): sensitive.get(module) or why_not_packable(module) or "not chosen"
         for prefix, module in model.named_modules()
         if prefix not in chosen
         for name in _own_matrices(module)

@@ -13,7 +13,7 @@ from torch import nn
 from nybble._arguments import check_type, dtype_name
 from nybble.errors import ArgumentError
 from nybble.pytorch.conversion import Patterns, shut_fast_paths
-from nybble.pytorch.packed import matrices, pack
+from nybble.pytorch.packed import Packed, matrices, pack, untie
 from nybble.pytorch.ptq.calibration import Batch
 from nybble.pytorch.ptq.choice import Activations, Request, Weights, left_out
 from nybble.pytorch.ptq.model import ModelQuantizer
@@ -50,8 +50,9 @@ def quantize_weights(
 ) -> ModuleT:
     """Replaces the weights of a model's linear layers by codes and scales, in place, and returns the model.
 
-    The layers are those of `te.convert`. Embeddings, the output head and routers stay as they are, and the logger
-    "nybble" reports every matrix that was left. A Hugging Face model's `save_pretrained` writes compressed-tensors.
+    The layers are nybble's own and those of `te.convert`. Embeddings, the output head and routers stay unless a pattern
+    names them, and the logger "nybble" reports every matrix that was left. If `model` is or holds a Hugging Face model,
+    that one's `save_pretrained` writes compressed-tensors.
 
     Args:
         scheme: A name, a `Scheme`, the `Recipe` that the model was trained under, or a dict from shell patterns of
@@ -64,8 +65,8 @@ def quantize_weights(
         search: Whether each block's scale is the one with the least error. By default it is, for 4-bit weights.
         gptq: Lets each column make up for the errors of others on the calibration data.
         as_trained: Keeps the very codes that training multiplied: no search, and no scale shared among q, k and v. It
-            is the default for a recipe, and for layers that went through `te.convert`.
-        include: Shell patterns of module names, to quantize a head or router too.
+            is the default for a recipe, for nybble's own layers, and for those that went through `te.convert`.
+        include: Shell patterns of module names, to quantize an embedding, head or router too.
         exclude: Shell patterns of modules to leave, with all that they contain. These win over all others.
     """
     check_type("model", model, nn.Module)
@@ -76,20 +77,23 @@ def quantize_weights(
     left = left_out(model, choices)
     shut_fast_paths(model)
     quantizer = ModelQuantizer(model, choices, lambda name, weights: pack(model.get_submodule(name), **weights))
-    if calibration is None:
-        quantizer.run()
-    elif choices:
-        quantizer.run_calibrated(calibration, next(model.parameters(), torch.empty(0)).device, gptq)
-    if choices and hasattr(model, "save_pretrained") and hasattr(model, "all_tied_weights_keys"):
-        _adopt(model, choices)
+    try:
+        if calibration is None:
+            quantizer.run()
+        elif choices:
+            quantizer.run_calibrated(calibration, next(model.parameters(), torch.empty(0)).device, gptq)
+    finally:  # after an error too, or else transformers would save the layers that are packed as junk
+        _adopt([model.get_submodule(name) for name in choices], model)
     if left:
         logger.warning("nybble left unquantized: %s", ", ".join(f"{name} ({why})" for name, why in left.items()))
     return model
 
 
-def _adopt(model: Any, packed: Mapping[str, object]) -> None:
-    """Tells a Hugging Face model that a packed head has left the embedding, and how to save itself."""
-    for name in packed:
-        if model.all_tied_weights_keys.pop(f"{name}.weight", None) is not None:
-            model.config.tie_word_embeddings = False
-    model.save_pretrained = functools.partial(_save_pretrained, model)
+def _adopt(layers: list[nn.Module], root: nn.Module) -> None:
+    """Tells each Hugging Face model that holds one of these layers packed how to save itself. A wrapper such as peft's
+    only forwards the attributes of one, and keeps its own way."""
+    packed = {layer for layer in layers if isinstance(layer, Packed)}
+    for model in root.modules():
+        if "all_tied_weights_keys" in vars(model) and not packed.isdisjoint(model.modules()):
+            untie(model)
+            vars(model)["save_pretrained"] = functools.partial(_save_pretrained, model)

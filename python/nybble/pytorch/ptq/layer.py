@@ -13,7 +13,7 @@ from torch import nn
 from nybble import ops
 from nybble.errors import ArgumentError
 from nybble.fitting import fit, has_tensor_scale, recode
-from nybble.pytorch.packed import HALVES, split_gate
+from nybble.pytorch.packed import HALVES, has_experts, split_gate
 from nybble.pytorch.packed_weight import PackedWeight
 from nybble.pytorch.ptq.calibration import Inputs, Seen
 from nybble.pytorch.ptq.choice import Choice
@@ -57,14 +57,14 @@ class LayerQuantizer:
 
     def weights(self, matrices: Matrices, seen: Seen | None) -> dict[str, PackedWeight]:
         """The arguments of `te.pack`. `seen` is None without calibration, and empty if that missed the layer."""
-        found = {}
+        found, is_stack = {}, has_experts(self.layer)
         for name, stack in matrices.items():
             inputs = (seen or {}).get(name) or [None] * len(stack)
             # A copy takes an expert's statistics away with it, so that one Hessian exists at a time.
-            own = inputs if name == "weight" else map(copy.copy, inputs)
+            own = map(copy.copy, inputs) if is_stack else inputs
             parts = [self._parts(name, expert, stack[expert], each) for expert, each in enumerate(own)]
             for part in parts[0]:
-                values = parts[0][part] if name == "weight" else _stacked([each[part] for each in parts])
+                values = _stacked([each[part] for each in parts]) if is_stack else parts[0][part]
                 found[part] = self._with_inputs(name, values, None if seen is None else inputs)
         return found
 
@@ -91,7 +91,8 @@ class LayerQuantizer:
 
     def _delayed_multipliers(self, name: str) -> Tensor:
         """[experts, 3]: of the input, the weight and the gradient."""
-        state: Any = getattr(self.layer, "_nybble_states", {}).get("" if name == "weight" else name + "_")
+        prefix = name.removesuffix("weight") if name.endswith("weight") else name + "_"
+        state: Any = getattr(self.layer, "_nybble_states", {}).get(prefix)
         if state is None or state.delayed is None:
             raise ArgumentError("it has no delayed scales. Train it under te.convert, or load its state_dict")
         return state.delayed.scale.view(-1, 3)  # type: ignore[no-any-return]

@@ -14,7 +14,8 @@ from torch import nn
 from nybble import ops
 from nybble.errors import NybbleError
 from nybble.fitting import has_tensor_scale
-from nybble.pytorch.packed import matrices, pack
+from nybble.pytorch.base import LinearBase
+from nybble.pytorch.packed import has_experts, matrices, pack
 from nybble.pytorch.packed_weight import PackedWeight
 from nybble.pytorch.ptq.calibration import Batch, Observer, Seen, run_with_hooks
 from nybble.pytorch.ptq.choice import Choice, fused_groups
@@ -48,7 +49,8 @@ class ModelQuantizer:
     ) -> None:
         self._model, self._done, self._read = model, done, read
         self._pending = dict(choices)
-        self._groups = fused_groups(name for name, choice in choices.items() if not choice.as_trained)
+        refitted = [name for name, choice in choices.items() if not choice.as_trained]
+        self._groups = fused_groups(name for name in refitted if not isinstance(model.get_submodule(name), LinearBase))
         self._ready: dict[str, tuple[Matrices, float]] = {}
         self._unreached: list[str] = []
         self._observer = Observer()
@@ -66,8 +68,8 @@ class ModelQuantizer:
                 return output
             with naming(name):
                 seen = self._observer.inputs_of(layer, args, kwargs)
-            for weight, experts in list(seen.items())[:1]:
-                suffixes = [""] if weight == "weight" else [f".{expert}" for expert in range(len(experts))]
+            for experts in list(seen.values())[:1]:
+                suffixes = [f".{expert}" for expert in range(len(experts))] if has_experts(layer) else [""]
                 self._unreached += [
                     name + suffix for suffix, inputs in zip(suffixes, experts, strict=True) if not inputs
                 ]
@@ -76,7 +78,10 @@ class ModelQuantizer:
                 pack(layer, **weights)
             return layer.forward(*args, **kwargs) if gptq else output
 
-        run_with_hooks(self._model, list(self._pending), batch, device, visit)
+        embeddings = [name for name in self._pending if isinstance(self._model.get_submodule(name), nn.Embedding)]
+        run_with_hooks(self._model, [name for name in self._pending if name not in embeddings], batch, device, visit)
+        for name in embeddings:  # their inputs say nothing of their columns
+            self._quantize(name, None, gptq=False)
         for name in list(self._pending):
             self._unreached.append(name)
             self._quantize(name, {}, gptq=False)

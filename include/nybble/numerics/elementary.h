@@ -74,6 +74,16 @@ NYBBLE_ELEMENTARY Power power_of_e(float x) {
   return {small_expm1(fma(n, -kLn2Rest, fma(n, -kLn2, x))), rounded};
 }
 
+/// 1 - erf(x) for x of 0 or more, to within 2^-22.
+NYBBLE_ELEMENTARY float erf_tail(float x) {
+  const float exponent = x * polynomial(x, -4.53585926e-05F, 0.000445507583F, -0.00148944138F, -0.000774629996F,
+                                        0.028253682F, -0.148481622F, -0.918416381F, -1.62790859F);
+  const float rounded = exponent + kRounder;
+  const float mantissa = polynomial(exponent - (rounded - kRounder), 0.00132647261F, 0.00967151299F, 0.0555073358F,
+                                    0.240222424F, 0.693147004F, 1.0F);
+  return x >= 4 ? 0 : mantissa * from_bits(to_bits(1) + (to_bits(rounded) << 23));
+}
+
 /// `x` as m 2^exponent, with m from sqrt(1/2) to sqrt(2).
 struct Logarithm {
   float of_mantissa;
@@ -144,9 +154,13 @@ NYBBLE_ELEMENTARY float sigmoid(float x) {
 NYBBLE_ELEMENTARY float erf(float x) {
   const float near = detail::polynomial(x * x, 7.88912221e-05F, -0.000802084222F, 0.00518953567F, -0.0268544443F,
                                         0.112836003F, -0.37612626F, 0.128379166F);
-  const float log_tail = detail::polynomial(minimum(abs(x), 4) - 1, 0.000185574143F, -0.00182616373F, 0.00989089254F,
-                                            -0.0415006876F, -0.84311831F, -2.6389668F, -1.84960556F);
-  return abs(x) < 1 ? fma(x, near, x) : copysign(1 - detail::power_of_e(log_tail).value(), x);
+  return abs(x) < 1 ? fma(x, near, x) : copysign(1 - detail::erf_tail(abs(x)), x);
+}
+
+/// The normal distribution function, to within 2^-23.
+NYBBLE_ELEMENTARY float normal_cdf(float x) {
+  const float tail = 0.5F * detail::erf_tail(abs(x) * 0.707106769F);
+  return x > 0 ? 1 - tail : tail;
 }
 
 /// See `numerics::sine_cosine`.

@@ -46,6 +46,7 @@ _RULES: dict[str, Callable[..., tuple[Value | None, ...]]] = {
     "tanh": lambda g, y, x: (g * (1 - y * y),),
     "sigmoid": lambda g, y, x: (g * (y * (1 - y)),),
     "erf": lambda g, y, x: (g * (2 / math.sqrt(math.pi) * exp(-x * x)),),
+    "normal_cdf": lambda g, y, x: (g * (exp(-0.5 * x * x) * math.sqrt(0.5 / math.pi)),),
     "pow": lambda g, y, x, n: (where(n == 0, 0, g * n * x ** (n - 1)), where((x == 0) & (n >= 0), 0, g * y * log(x))),
     "round_to": lambda g, y, x: (g,),
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 from nybble.errors import ArgumentError
@@ -94,7 +93,7 @@ def silu(x: Operand) -> Value:
 
 def gelu(x: Operand) -> Value:
     """`x` times the normal distribution function at `x`."""
-    return 0.5 * number(x) * (1 + erf(number(x) * math.sqrt(0.5)))
+    return x * record("normal_cdf", x)
 
 
 def round_to(x: Operand, format: object) -> Value:

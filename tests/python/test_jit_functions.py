@@ -48,6 +48,14 @@ def test_a_function_is_within_three_ulps_over_the_whole_range(name):
     assert ((actual - exact).abs() <= (3 * ulp).clamp(min=floor))[finite].all()
 
 
+def test_gelu_is_accurate_to_the_size_of_its_argument():
+    x = torch.cat([torch.linspace(-7, 7, 200001), every_bfloat16().nan_to_num()])
+
+    error = every_operation(x, x, NAMES.index("gelu")) - reference("gelu", x.double(), None)
+
+    assert (error.abs() <= 2**-22 * x.double().abs() + 2**-149).all()
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_values_and_gradients_are_pytorchs(name):
     corners = torch.cartesian_prod(*[torch.tensor(SPECIAL[:9])] * 2).T
@@ -141,6 +149,18 @@ def test_the_result_has_the_type_that_the_arguments_share(dtype):
     assert_same(gated(x, gate.float()), plain_gated(x, gate))
     assert_same(gated(x, 1.5), plain_gated(x, torch.tensor(1.5)).to(dtype))
     assert_same(gated(x.float(), gate.float(), out_dtype=dtype), plain_gated(x, gate).to(dtype))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("compiler", ["c++", "clang++"])
+def test_either_compiler_rounds_to_bfloat16_with_subnormals(compiler, monkeypatch):
+    if not shutil.which(compiler):
+        pytest.skip(f"needs {compiler}")
+    monkeypatch.setenv("CXX", compiler)
+    factor = 1 + len(compiler) / 256  # so that each compiles a function of its own
+    x = every_bfloat16().view(-1, 128)[:, :101].bfloat16()
+
+    assert_same(jit.function(lambda x: x * factor)(x), (x.float() * factor).bfloat16())
 
 
 @pytest.mark.cpu_only

@@ -24,9 +24,11 @@ inline constexpr long kFormulaChunk = 32;
 /// Rounds a chunk to nearest even.
 NYBBLE_ELEMENTARY void store_bfloat16(const float* values, numerics::u16* out) {
 #ifdef __AVX512BF16__
-  using Floats = float __attribute__((vector_size(64), aligned(2), may_alias));
-  const Floats low = reinterpret_cast<const Floats*>(values)[0];
-  const Floats high = reinterpret_cast<const Floats*>(values)[1];
+  using Floats = float __attribute__((vector_size(64)));
+  Floats low;
+  Floats high;
+  __builtin_memcpy(&low, values, sizeof(low));
+  __builtin_memcpy(&high, values + kFormulaChunk / 2, sizeof(high));
   bool has_subnormal = false;  // which the instruction would flush
   numerics::u16 of_low = 0;
   numerics::u16 of_high = 0;
@@ -34,7 +36,8 @@ NYBBLE_ELEMENTARY void store_bfloat16(const float* values, numerics::u16* out) {
       : "=@ccnz"(has_subnormal), "=k"(of_low), "=k"(of_high)
       : "v"(low), "v"(high));
   if (__builtin_expect(!has_subnormal, 1)) {
-    asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(*reinterpret_cast<Floats*>(out)) : "v"(low), "v"(high));
+    asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(low) : "v"(low), "v"(high));
+    __builtin_memcpy(out, &low, sizeof(low));
     return;
   }
 #endif

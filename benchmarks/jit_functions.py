@@ -15,13 +15,12 @@ from timing import label, race, report
 import nybble
 from nybble import jit
 
-SHAPES = [(8192, 4096), (4099, 2750), (512, 1024), (16, 4096)]
+SHAPES = [(8192, 4096), (4099, 2750), (16, 4096)]
 SCHEMES = ["mxfp8", "mxfp4", "fp8_row", "nvfp4"]
 FUNCTIONS: dict[str, tuple[Callable[..., object], Callable[..., torch.Tensor]]] = {
     "swiglu": (lambda x, g: x * jit.silu(g), lambda x, g: x * F.silu(g)),
     "squared relu gate": (lambda x, g: x * jit.where(g > 0, g * g, 0), lambda x, g: x * torch.where(g > 0, g * g, 0)),
     "geglu": (lambda x, g: x * jit.gelu(g), lambda x, g: x * F.gelu(g)),
-    "tanh and log": (lambda x, g: jit.tanh(x) * jit.log1p(g * g), lambda x, g: x.tanh() * (g * g).log1p()),
 }
 
 FIRST_CALL = """

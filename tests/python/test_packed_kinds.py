@@ -4,7 +4,8 @@ import copy
 
 import pytest
 import torch
-from checkpoints import TOKENS, tiny_model
+import transformers
+from checkpoints import SIZES, TOKENS, tiny_model
 from support import assert_same
 from torch import nn
 
@@ -109,3 +110,15 @@ def test_named_embeddings_and_routers_are_packed_saved_and_opened(family, patter
         decoded.get_submodule(name).weight = nn.Parameter(weight.values.dequantize())
     for each in (model, te.from_pretrained(tmp_path / "saved"), te.from_pretrained(tmp_path / "streamed")):
         assert_near(each(TOKENS).logits, decoded(TOKENS).logits, 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*only nybble")
+@pytest.mark.parametrize(("family", "pattern"), [("gemma3_text", "*.embed_tokens"), ("glm4_moe", "*.mlp.gate")])
+def test_a_packed_layers_other_buffers_survive_saving_and_opening(family, pattern, tmp_path):
+    experts = {"first_k_dense_replace": 0, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    config = transformers.AutoConfig.for_model(family, **SIZES, **experts)
+    model = te.quantize_weights(transformers.AutoModelForCausalLM.from_config(config).eval(), {pattern: "fp8_row"})
+
+    model.save_pretrained(tmp_path)
+
+    assert_near(te.from_pretrained(tmp_path)(TOKENS).logits, model(TOKENS).logits, 1e-5)

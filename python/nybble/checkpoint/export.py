@@ -123,8 +123,9 @@ class Export:
             kind = layer.mixin if isinstance(layer, Packed) else kind_of(layer)
             if kind in (PackedEmbedding, PackedRouter):
                 self._others |= {name, stem}
-                self._note("only nybble is known to read quantized embeddings and routers", name)
-            elif not isinstance(layer, nn.Linear):
+            if kind is PackedRouter:
+                self._note("only nybble reads quantized routers; transformers drops their scales", name)
+            elif kind is not PackedEmbedding and not isinstance(layer, nn.Linear):
                 self._note("only nybble reads quantized Conv1D layers", name)
             self._aliases[name] = Setting.of(weight := dataclasses.replace(weight, values=_in_rows(weight.values)))
             return {stem: weight}
@@ -222,6 +223,15 @@ def _file_names(model: Any, tensors: Mapping[str, Any]) -> dict[str, Tensor]:
     return dict(revert_weight_conversion(model, empty))
 
 
+def _drop_packed_buffers(state: dict[str, Tensor], layer: str, weights: Mapping[str, PackedWeight]) -> None:
+    """They are saved from the model, so a `state_dict` that was passed in must agree with it."""
+    for name, weight in weights.items():
+        for part, own in weight.parts().items():
+            given = state.pop(key := f"{layer}.{name}_{part}", None)
+            if given is not None and (own is None or not own.equal(given.to(own.device))):
+                raise CheckpointError(f"save_pretrained: state_dict has another {key} than the model; load it first")
+
+
 def save_pretrained(
     model: Any,
     save_directory: Any,
@@ -259,9 +269,7 @@ def save_pretrained(
         if "weight" in weights and [x.shape for x in files.values()] != [layer.weight.shape]:
             raise CheckpointError(f"{name}: transformers rearranges this weight, which nybble cannot do to codes")
         matrices |= export.matrices(name, layer, weights, files)
-        for buffer, own in layer.named_buffers(name):
-            if (given := state.pop(buffer, own)).data_ptr() != own.data_ptr() and not own.equal(given.to(own.device)):
-                raise CheckpointError(f"save_pretrained: state_dict has another {buffer} than the model. Load it first")
+        _drop_packed_buffers(state, name, weights)
     tensors = export.tensors(export.with_shared_scales(matrices) if share_scales else matrices)
     plain = {name: x for name, x in state.items() if x.ndim >= 2 and not name.endswith("bias")}
     with contextlib.ExitStack() as undo:

@@ -129,7 +129,8 @@ def _pack_placeholders(model: Any, contents: Contents) -> None:
             pack(layer, **{weight: assembly.placeholder() for weight, assembly in weights.items()})
         except ArgumentError as error:
             raise CheckpointError(f"{name} is only partly quantized: {error}") from None
-        layer._is_hf_initialized = True
+        # transformers' initialiser is what fills buffers that no file holds, such as the scale of Gemma's embedding.
+        layer._is_hf_initialized = not layer._non_persistent_buffers_set
     untie(model)
 
 

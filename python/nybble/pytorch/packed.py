@@ -22,7 +22,7 @@ from torch.nn.utils import parametrize
 from nybble._arguments import check_type, dtype_name
 from nybble.errors import ArgumentError, ShapeError
 from nybble.pytorch._packed_product import Description, described, product
-from nybble.pytorch._stand_ins import Operand, StandIn
+from nybble.pytorch._packed_stand_ins import Operand, StandIn
 from nybble.pytorch.activations import Nonlinearity, activate
 from nybble.pytorch.base import LinearBase, results
 from nybble.pytorch.conversion import _mixin

@@ -22,7 +22,7 @@ class KernelArguments {
  private:
   jit::Argument read(nb::handle object);
   jit::Argument read_unusual(nb::handle object);
-  jit::ArrayView read_dlpack(const nb::dlpack::dltensor& tensor, Device device) const;
+  [[nodiscard]] jit::ArrayView read_dlpack(const nb::dlpack::dltensor& tensor, Device device) const;
   jit::ArrayView read_description(const nb::tuple& description);
   /// True for the first array.
   bool leads(Device device);

@@ -23,7 +23,7 @@ std::optional<std::string> find_program(const std::string& name) {
   const bool is_path = name.find('/') != std::string::npos;
   for (const std::string& folder : is_path ? Words{"."} : split(setting("PATH"), ':')) {
     std::error_code error;
-    if (const fs::path path = fs::path(folder) / name;
+    if (std::string path = fs::path(folder) / name;
         fs::is_regular_file(path, error) && access(path.c_str(), X_OK) == 0) {
       return path;
     }

@@ -103,7 +103,7 @@ std::optional<std::string> fingerprint(const Program& program) {
     for (const std::string& item : *list) {
       append_field(record, item);
     }
-    record += "\n";
+    record += '\n';
   }
   append_field(record, program.path);
   append_field(record, program.source);

@@ -48,7 +48,7 @@ std::optional<std::string> read_file(const fs::path& path) {
 void write_file(const fs::path& path, std::string_view content) {
   std::error_code error;
   fs::create_directories(path.parent_path(), error);
-  if (!std::ofstream(path, std::ios::binary).write(content.data(), std::ssize(content)).flush()) {
+  if (!(std::ofstream(path, std::ios::binary) << content).flush()) {
     throw DeviceError("cannot write ", path, ": set TMPDIR to a folder with room");
   }
 }

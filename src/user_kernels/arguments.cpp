@@ -1,5 +1,6 @@
 #include "user_kernels/arguments.h"
 
+#include <cmath>
 #include <cstring>
 #include <utility>
 
@@ -101,7 +102,7 @@ struct Packer {
       put(static_cast<float>(number));
     } else if (!is_narrow(element)) {
       put(element == Element::kFloat16 ? f16(number).bits : bf16(number).bits);
-    } else if (Element::kE4M3B15 <= element && element <= Element::kE2M1 && number - number != 0) {
+    } else if (Element::kE4M3B15 <= element && element <= Element::kE2M1 && !std::isfinite(number)) {
       refuse<ValueError>("is ", number, ", expected a finite number for ", name_of(element));
     } else {
       put(narrow_code(element, numerics::round_to_odd(number)));

@@ -6,7 +6,7 @@
 #include "recipe.h"
 
 // NOLINTBEGIN(readability-identifier-naming): these are nvJitLink's names.
-#define REAL(name) reinterpret_cast<decltype(name)*>(dlsym(real_library(), #name))
+#define REAL(name) (reinterpret_cast<decltype(&(name))>(dlsym(real_library(), #name)))
 #define FORWARD(name, Result) \
   EXPORT int name(void* link, Result* result) { return REAL(name)(link, result); }  // NOLINT(*-macro-parentheses)
 

@@ -117,6 +117,31 @@ def test_the_cache_survives_races_damage_and_strangers(cache):
         assert entry.stat().st_ino != damaged
 
 
+def test_each_instruction_set_and_compiler_has_its_own_entry(cache, tmp_path, monkeypatch):
+    def entries_after_a_build():
+        assert answer(jit.compile(STORE, defines={"VALUE": 1}, arch="cpu")) == 1
+        return len(list(cache.iterdir()))
+
+    compiler = tmp_path / "my compiler"
+    monkeypatch.setenv("CXX", str(compiler))
+    for count, comment in ((1, ""), (2, "# upgraded")):
+        compiler.write_text(f'#!/bin/sh\nexec c++ "$@"\n{comment}\n')
+        compiler.chmod(0o700)
+        assert entries_after_a_build() == count
+
+    before = nybble.cpu.target()
+    try:
+        nybble.cpu.set_target(nybble.cpu.targets()[-1])
+        assert entries_after_a_build() == 2 + (nybble.cpu.target() != before)
+    finally:
+        nybble.cpu.set_target(before)
+
+
+def test_inline_ptx_is_refused_on_the_cpu():
+    with pytest.raises(jit.CompileError, match="Inline PTX cannot run on the CPU"):
+        jit.compile('__global__ void f(int* x) { asm("mov.u32 %0, %%laneid;" : "=r"(*x)); }', arch="cpu")
+
+
 @needs_nvrtc
 def test_the_cache_drops_what_was_used_longest_ago(cache, monkeypatch):
     def build(value):

@@ -151,8 +151,40 @@ def first_use() -> None:
     report("First step of each recipe in turn, s", ["", "cold", "cached"], zip(RECIPES, cold, cached, strict=True))
 
 
+def split_precision() -> None:
+    torch.set_float32_matmul_precision("highest")
+    a, b = torch.randn(2, SIDE, SIDE, device=DEVICE)
+    works = {name: functools.partial(nybble.matmul, a, b, precision=name) for name in ("tf32", "bf16x3", "bf16x6")}
+    times = race_on_gpu({"PyTorch": lambda: a @ b} | works, calls=2)
+    rows = [[name, f"{times['PyTorch'] / times[name]:.2f}x"] for name in works]
+    report("Float32 operands, over PyTorch's strict float32", ["precision", "speed"], rows)
+
+
+def graphed(work: Work) -> Work:
+    work()
+    if REHEARSING:
+        return work
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return graph.replay
+
+
+def few_tokens() -> None:
+    w = torch.randn(SIDE, SIDE * 7 // 2, **BF16)
+    weights = {name: nybble.quantize(w, name) for name in ("mxfp4", "nvfp4", "fp8_row")}
+    rows = []
+    for tokens in (1, 4, 16, 64):
+        x = torch.randn(tokens, w.shape[1], **BF16)
+        works = {name: graphed(functools.partial(nybble.linear, x, q)) for name, q in weights.items()}
+        times = race_on_gpu({"bf16": graphed(functools.partial(torch.mm, x, w.T))} | works)
+        rows.append([str(tokens), *(f"{times['bf16'] / times[name]:.2f}x" for name in weights)])
+    report(f"Packed weights of {list(w.shape)} in a graph, over bfloat16", ["tokens", *weights], rows)
+
+
 def main() -> int:
-    parts: list[Callable[[], None]] = [large_layer, quantizer, bare_product, small_layer, first_use, torchao_layer]
+    parts: list[Callable[[], None]] = [large_layer, quantizer, bare_product, small_layer, first_use]
+    parts += [split_precision, few_tokens, torchao_layer]
     failures = 0
     for part in parts:
         try:

@@ -12,7 +12,8 @@ if [[ -z ${HIP_COMPILER:-} ]] && conda=$(command -v micromamba || command -v mam
   export HIP_COMPILER=$clang/bin/clang++
 fi
 
-"${pytest[@]}" tests/python/test_cuda_{kernels,gemm,streams}.py
+"${pytest[@]}" tests/python/test_cuda_{kernels,gemm,matmul,fused,jit_functions,streams}.py \
+  tests/python/test_collectives_cuda.py
 "${pytest[@]}" tests/python/test_cuda_toolchain.py
 if "$1" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
   "${pytest[@]}" tests/python --device cuda

@@ -1,16 +1,28 @@
 #pragma once
 
 // IWYU pragma: begin_exports
+#include "nybble/activation.h"
 #include "nybble/codec.h"
+#include "nybble/communicator.h"
 #include "nybble/cpu.h"
+#include "nybble/cross_entropy.h"
 #include "nybble/cuda.h"
 #include "nybble/delayed_scaling.h"
+#include "nybble/fit.h"
+#include "nybble/function.h"
 #include "nybble/gemm.h"
+#include "nybble/jit.h"
 #include "nybble/linear.h"
 #include "nybble/matmul.h"
 #include "nybble/names.h"
+#include "nybble/norm.h"
+#include "nybble/optimizer.h"
+#include "nybble/permutation.h"
 #include "nybble/quantize.h"
 #include "nybble/recipe.h"
+#include "nybble/rope.h"
+#include "nybble/shard.h"
+#include "nybble/stored_weight.h"
 #include "nybble/transfer.h"
 #include "nybble/tuning.h"
 // IWYU pragma: end_exports

@@ -1,6 +1,6 @@
 """FP8 and FP4 for transformers. This package needs only NumPy; layers are in `nybble.pytorch`."""
 
-from nybble import cpu, cuda, recipe, tuning
+from nybble import cpu, cuda, fused, recipe, tuning
 from nybble._core import __version__
 from nybble._matmul import matmul
 from nybble.errors import ArgumentError, ArgumentTypeError, CheckpointError, DeviceError, NybbleError, ShapeError
@@ -26,6 +26,7 @@ __all__ = [
     "cuda",
     "decode",
     "encode",
+    "fused",
     "linear",
     "matmul",
     "quantize",

@@ -2,14 +2,8 @@ from collections.abc import Sequence
 from os import PathLike
 from typing import Any
 
-from nybble._core_attention import *  # noqa: F403
 from nybble._core_comm import *  # noqa: F403
-from nybble._core_export import *  # noqa: F403
-from nybble._core_fused import *  # noqa: F403
 from nybble._core_kernels import *  # noqa: F403
-from nybble._core_linear import *  # noqa: F403
-from nybble._core_moe import *  # noqa: F403
-from nybble._core_parallel import *  # noqa: F403
 from nybble._core_trace import *  # noqa: F403
 
 __version__: str
@@ -69,3 +63,124 @@ def gpus() -> list[tuple[str, int]]: ...
 def cuda_route(a: Scheme, w: Scheme, capability: int, narrow_cores: str, /) -> str: ...
 def inexact_elements(like: Any, /) -> int: ...
 def emulate_gpu(device: int | None, stream: int = ...) -> None: ...
+def rope(
+    x: Any, angles: Any, positions: Any, sequence_first: bool, interleaved: bool, backward: bool, out: Any
+) -> Any: ...
+def fit(x: Any, scheme: Scheme, search: bool, importance: Any, shared_amax: float, scale_dtype: str) -> _Parts: ...
+def recode(x: Any, like: Any, factors: Any, order: Sequence[int]) -> _Parts: ...
+
+_Outputs = tuple[Any, Any, Any, Any]
+_Request = str | tuple[Any, ...] | None
+
+def make_outputs(x: Any, request: _Request) -> _Outputs: ...
+def apply_activation(
+    x: Any, grad_output: Any, name: str, gated: bool, clamp: Sequence[float], request: _Request
+) -> _Outputs: ...
+def norm_forward(
+    x: Any, weight: Any, bias: Any, kind: str, eps: float, zero_centered_gamma: bool, request: _Request
+) -> tuple[_Outputs, Any]: ...
+def norm_backward(
+    grad_output: Any,
+    x: Any,
+    statistics: Any,
+    weight: Any,
+    kind: str,
+    zero_centered_gamma: bool,
+    weight_dtype: str | None,
+    bias_dtype: str | None,
+    extra_grad_output: Any,
+    residual_grad: Any,
+) -> tuple[Any, Any, Any]: ...
+def linear_forward(
+    recipe: Recipe,
+    input: Any,
+    tokens: Sequence[int] | None,
+    weights: Sequence[Any],
+    quantized_shape: tuple[int, int] | None,
+    bias: Any,
+    norm: tuple[Any, ...] | None,
+    nonlinearity: tuple[Any, ...] | None,
+    out_dtype: str | None,
+    needs_input_grad: bool,
+    needs_weight_grad: bool,
+    seed: Any,
+    multipliers: Any,
+    history: Any,
+) -> tuple[Any, Any, list[Any], list[Any]]: ...
+def linear_backward(
+    recipe: Recipe,
+    grad_output: Any,
+    tokens: Sequence[int] | None,
+    saved_inputs: Sequence[Any],
+    saved_weights: Sequence[Any],
+    layout: tuple[Any, ...],
+    defers: bool,
+    norm: tuple[Any, ...] | None,
+    activation: tuple[Any, ...] | None,
+    seed: Any,
+    multipliers: Any,
+    history: Any,
+) -> tuple[Any, list[Any], Any, Any, list[Any]]: ...
+def remake_saved(
+    recipe: Recipe, source: Any, norm: tuple[Any, ...] | None, out_dtype: str | None, multipliers: Any
+) -> Any: ...
+def linear_each(entries: Sequence[tuple[Any, Any, Any, Any]], /) -> None: ...
+def weight_gradients(recipe: Recipe | None, entries: Sequence[tuple[Any, Any, int, Any, bool]]) -> None: ...
+def quantize_weight(recipe: Recipe, weight: Any, seed: Any, multipliers: Any, history: Any) -> tuple[Any, Any]: ...
+def update_scales(recipe: Recipe, layers: Sequence[tuple[Any, Any]], after_backward: bool, /) -> None: ...
+def stored_nbytes(scheme: Scheme, shape: Sequence[int], /) -> int: ...
+def store_values(codes: Any, scheme: Scheme, values: Any, /) -> None: ...
+def stored_values(codes: Any, scheme: Scheme, shape: Sequence[int], dtype: str, /) -> Any: ...
+def stored_gemm_copy(codes: Any, stored: Scheme, shape: Sequence[int], scheme: Scheme, columnwise: bool, /) -> Any: ...
+def route_by_mask(mask: Any, experts: int, offsets: Any, rows: int, links: Any) -> None: ...
+def route_by_index(choices: Any, slots: int, rows: int, links: Any, /) -> None: ...
+def spread_rows(tokens: Any, links: Any, rows: int, weights: Any, dot_with: Any) -> tuple[Any, Any]: ...
+def combine_rows(rows: Any, links: Any, weights: Any) -> Any: ...
+def adam_step(
+    updates: list[tuple[Any, ...]],
+    gradient_scale: float,
+    lr: float,
+    weight_decay: float,
+    decoupled: bool,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    step: int | None,
+) -> None: ...
+def sgd_step(
+    updates: list[tuple[Any, ...]],
+    gradient_scale: float,
+    lr: float,
+    weight_decay: float,
+    decoupled: bool,
+    momentum: float,
+    dampening: float,
+    nesterov: bool,
+    /,
+) -> None: ...
+def cross_entropy(logits: Any, targets: Any, ignored: int, smoothing: float, mean: bool, /) -> tuple[Any, Any]: ...
+def cross_entropy_backward(
+    logits: Any, targets: Any, ignored: int, smoothing: float, mean: bool, normalizers: Any, grad: Any, /
+) -> Any: ...
+def wide_amaxes(x: Any, request: tuple[Any, ...], for_gemm: bool, /) -> tuple[Any, Any]: ...
+def quantize_shard(
+    x: Any,
+    request: tuple[Any, ...],
+    for_gemm: bool,
+    stream: int,
+    is_shared: bool,
+    rowwise_amaxes: Any,
+    columnwise_amaxes: Any,
+) -> tuple[Any, Any, Any]: ...
+def buffer_spans(scheme: Scheme, shape: Sequence[int], columnwise: bool, /) -> list[tuple[int, int]]: ...
+def buffer_for_gemm(buffer: Any, scheme: Scheme, shape: Sequence[int], columnwise: bool, /) -> Any: ...
+def multiply_buffers(
+    recipe: Recipe,
+    a: Any,
+    w: Any,
+    weight_shape: Sequence[int],
+    backward: bool,
+    bias: Any,
+    out_shape: Sequence[int],
+    out_dtype: str | None,
+) -> Any: ...

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "nybble/delayed_scaling.h"
-#include "nybble/gemm.h"
+#include "nybble/tuning.h"
 #include "nybble/norm.h"
 #include "nybble/numerics/activation.h"
 
@@ -33,6 +33,7 @@ std::size_t find_name(std::string_view argument, std::string_view name, std::spa
 NYBBLE_NAMES(Activation, "identity", "relu", "gelu", "gelu_tanh", "silu", "quick_gelu", "squared_relu", "sigmoid")
 NYBBLE_NAMES(AmaxAlgorithm, "max", "most_recent")
 NYBBLE_NAMES(Axis, "row", "column")
+NYBBLE_NAMES(Device::Type, "cpu", "cuda")
 NYBBLE_NAMES(DType, "float32", "bfloat16", "float16", "uint8")
 NYBBLE_NAMES(ExponentRounding, "up", "down", "nearest")
 NYBBLE_NAMES(Format, "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "e4m3b15", "e2m3", "e3m2", "e2m1", "e8m0")
@@ -41,7 +42,9 @@ NYBBLE_NAMES(GlobalForm, "amax", "multiplier", "divisor")
 NYBBLE_NAMES(GlobalScope, "none", "tensor", "row")
 NYBBLE_NAMES(NarrowCores, "auto", "never", "regroup")
 NYBBLE_NAMES(NormKind, "layer", "rms", "l2")
+NYBBLE_NAMES(Precision, "fp32", "tf32", "bf16", "bf16x3", "tf32x3", "bf16x6")
 NYBBLE_NAMES(Rounding, "nearest", "stochastic")
 NYBBLE_NAMES(ScaleRule, "exact", "pow2", "up", "floor", "even", "nvfp4", "nvfp4_torchao")
+NYBBLE_NAMES(tuning::Origin, "forced", "tuned", "shipped", "model")
 
 }  // namespace nybble

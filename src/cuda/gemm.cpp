@@ -104,7 +104,7 @@ class GpuProduct {
 
   /// Best first, until `take` returns true.
   template <class Take>
-  bool for_each_attempt(const Take& take) const {
+  [[nodiscard]] bool for_each_attempt(const Take& take) const {
     for (const NarrowCores cores : {call_.narrow_cores, NarrowCores::kNever}) {
       const Route route = route_for(cores);
       for (const bool direct : {true, false}) {

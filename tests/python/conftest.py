@@ -1,3 +1,5 @@
+import os
+
 import hypothesis
 import pytest
 import support
@@ -6,6 +8,7 @@ from gpus import GPUS
 
 import nybble
 
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # or else Gloo listens on the address of the host's name
 hypothesis.settings.register_profile(
     "nybble", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )

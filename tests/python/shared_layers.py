@@ -1,7 +1,6 @@
 """Compares layers that ranks share with the same layers in one process."""
 
 import contextlib
-import os
 from unittest import mock
 
 import torch
@@ -10,8 +9,6 @@ from layers import without_noise
 
 import nybble.pytorch as te
 from nybble import recipe
-
-os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
 def every_precision():

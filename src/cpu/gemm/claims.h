@@ -26,7 +26,7 @@ class Claims {
       const Index first = count_ * owner / workers_;
       const Index size = count_ * (owner + 1) / workers_ - first;
       std::atomic<Index>& taken = taken_[owner].count;
-      for (Index i = 0; taken < size && (i = taken++) < size; ++done) {
+      for (Index i = taken++; i < size; i = taken++, ++done) {
         body(first + i);
       }
     }

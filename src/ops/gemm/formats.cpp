@@ -10,7 +10,6 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 using tuning::GemmProblem;
-using tuning::OperandType;
 
 constexpr int kFormatVersion = 1;
 constexpr Index kLargestSize = Index{1} << 40;

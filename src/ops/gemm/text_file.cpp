@@ -31,7 +31,8 @@ class File {
   [[nodiscard]] int descriptor() const { return descriptor_; }
   [[nodiscard]] bool write_all(std::string_view text) const {
     for (ssize_t written = 0; !text.empty() && descriptor_ >= 0; text.remove_prefix(written)) {
-      if ((written = write(descriptor_, text.data(), text.size())) < 0) {
+      written = write(descriptor_, text.data(), text.size());
+      if (written < 0) {
         return false;
       }
     }

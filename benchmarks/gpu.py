@@ -160,16 +160,6 @@ def split_precision() -> None:
     report("Float32 operands, over PyTorch's strict float32", ["precision", "speed"], rows)
 
 
-def graphed(work: Work) -> Work:
-    work()
-    if REHEARSING:
-        return work
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        work()
-    return graph.replay
-
-
 def few_tokens() -> None:
     w = torch.randn(SIDE, SIDE * 7 // 2, **BF16)
     weights = {name: nybble.quantize(w, name) for name in ("mxfp4", "nvfp4", "fp8_row")}

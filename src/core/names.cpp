@@ -5,9 +5,9 @@
 #include <string>
 
 #include "nybble/delayed_scaling.h"
-#include "nybble/tuning.h"
 #include "nybble/norm.h"
 #include "nybble/numerics/activation.h"
+#include "nybble/tuning.h"
 
 namespace nybble {
 

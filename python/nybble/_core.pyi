@@ -2,8 +2,6 @@ from collections.abc import Sequence
 from os import PathLike
 from typing import Any
 
-from nybble._core_kernels import *  # noqa: F403
-
 __version__: str
 
 class Scheme:
@@ -221,3 +219,41 @@ def define_function(
 def evaluate_function(
     key: str, inputs: Sequence[Any], quantized: int, dtype: str | None, scheme: Any = None, seed: Any = None
 ) -> Any: ...
+
+class KernelCode:
+    log: str
+    ptx: str
+    cubin: bytes
+
+class Kernel:
+    code: KernelCode
+    def launch(
+        self,
+        grid: object,
+        block: object,
+        arguments: tuple[object, ...],
+        shared_bytes: int,
+        cooperative: bool,
+        stream: int | None,
+        default_gpu: int,
+    ) -> None: ...
+    def max_cooperative_blocks(self, gpu: int, block: object, shared_bytes: int) -> int: ...
+
+class KernelModule:
+    arch: str
+    code: KernelCode
+    def kernel(self, name: str) -> Kernel: ...
+    def lto_ir(self) -> bytes: ...
+
+def compile_kernels(
+    source: tuple[bytes, bytes],
+    include_dirs: Sequence[bytes],
+    defines: dict[str, str],
+    link: Sequence[tuple[bytes, bytes]],
+    kernels: Sequence[str],
+    arch: str,
+    debug: bool,
+    lineinfo: bool,
+    relocatable: bool,
+    sanitize: Sequence[str],
+) -> KernelModule: ...

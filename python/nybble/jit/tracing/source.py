@@ -54,7 +54,8 @@ def _expression(step: Step, operands: list[str]) -> str:
 
 def _directive(line: Line) -> str:
     path, number = line
-    escaped = re.sub(rb"[^\w ./<>+-]", lambda match: b"\\%03o" % match[0][0], os.fsencode(path))
+    # NVRTC copies a quote into the PTX unescaped.
+    escaped = re.sub(rb"[^\w ./<>+-]", lambda match: b"\\%03o" % match[0][0], os.fsencode(path.replace('"', "'")))
     return f'#line {max(number, 1)} "{escaped.decode()}"\n'
 
 

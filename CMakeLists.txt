@@ -17,7 +17,12 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 include(cmake/HeaderLibraries.cmake)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  find_package(OpenMP REQUIRED COMPONENTS CXX)
+  set(nybble_openmp OpenMP::OpenMP_CXX)
+else()
+  set(nybble_openmp gomp pthread)  # see src/cpu/parallel.cpp
+endif()
 
 set(nybble_warnings -Wall -Wextra -Wno-missing-field-initializers -Wno-psabi
     $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>  # wrong about std::optional
@@ -36,7 +41,7 @@ target_include_directories(nybble PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}
 # Contraction would change the bits of numerics/, in users' code too. Without traps, its selects vectorise.
 target_compile_options(nybble PUBLIC -ffp-contract=off PRIVATE -fno-trapping-math -fno-strict-aliasing ${nybble_warnings})
 target_link_libraries(nybble PRIVATE $<BUILD_INTERFACE:nybble_highway> $<BUILD_INTERFACE:nybble_json>
-                                     OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+                                     ${nybble_openmp} ${CMAKE_DL_LIBS})
 target_compile_definitions(nybble PRIVATE NYBBLE_VERSION="${PROJECT_VERSION}")
 
 install(TARGETS nybble EXPORT nybbleTargets)

@@ -12,6 +12,13 @@
 #include <cfenv>
 #endif
 
+// GNU's OpenMP runtime, which is PyTorch's. From pragmas Clang would call LLVM's, and the two pools would fight.
+extern "C" {
+void GOMP_parallel(void (*work)(void*), void* data, unsigned threads, unsigned flags);  // NOLINT(*-identifier-naming)
+int omp_get_max_threads();
+int omp_get_thread_num();
+}
+
 namespace nybble::cpu {
 namespace {
 
@@ -50,6 +57,12 @@ DefaultFloatMode::~DefaultFloatMode() {
     set_float_mode(saved_);
   }
 }
+
+void run_on_pool(int threads, void (*work)(void*), void* data) {
+  GOMP_parallel(work, data, static_cast<unsigned>(threads), 0);
+}
+
+int thread_number() { return omp_get_thread_num(); }
 
 int default_threads() { return is_forked_child ? 1 : omp_get_max_threads(); }
 

@@ -1,8 +1,6 @@
 // The one way in which CPU kernels use threads.
 #pragma once
 
-#include <omp.h>
-
 #include <atomic>
 
 #include "core/arithmetic.h"
@@ -26,6 +24,12 @@ class DefaultFloatMode {
 /// has lost its threads and would hang.
 int threads_for(const Context& ctx, double cycles);
 
+/// Calls `work(data)` on each of at most `threads` threads of the OpenMP pool, this one among them, and waits for all.
+void run_on_pool(int threads, void (*work)(void*), void* data);
+
+/// Which of the threads of `run_on_pool` this is.
+int thread_number();
+
 /// Calls `body(index, thread)` for each index below `count`, with `thread` below `threads`. `body` must not throw.
 template <class Body>
 void parallel_for(int threads, Index count, const Body& body) {
@@ -37,18 +41,22 @@ void parallel_for(int threads, Index count, const Body& body) {
     std::atomic_thread_fence(std::memory_order_seq_cst);
     return;
   }
-#pragma omp parallel num_threads(threads)
-  {
+  // Runs long enough to stream through memory, and short enough that a delayed thread holds nobody up.
+  const Index run = std::max<Index>(count / (Index{16} * threads), 1);
+  struct alignas(64) {  // a cache line of its own
+    std::atomic<Index> index{0};
+  } next;
+  auto work = [&] {
     const DefaultFloatMode mode;
-    const int thread = omp_get_thread_num();
-    // Runs long enough to stream through memory, and short enough that a delayed thread holds nobody up.
-    const Index run = std::max<Index>(count / (Index{16} * threads), 1);
-#pragma omp for schedule(dynamic, run) nowait
-    for (Index i = 0; i < count; ++i) {
-      body(i, thread);
+    const int thread = thread_number();
+    for (Index first = next.index.fetch_add(run); first < count; first = next.index.fetch_add(run)) {
+      for (Index i = first, end = std::min(first + run, count); i < end; ++i) {
+        body(i, thread);
+      }
     }
     std::atomic_thread_fence(std::memory_order_seq_cst);  // publishes streaming stores
-  }
+  };
+  run_on_pool(threads, [](void* erased) { (*static_cast<decltype(work)*>(erased))(); }, &work);
 }
 
 /// One uninitialised, 64-byte-aligned slab for each thread.

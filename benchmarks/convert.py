@@ -9,16 +9,13 @@ import json
 import os
 import shutil
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Annotated
 
 import torch
 import typer
-from timing import report
+from timing import in_new_process, report
 
 from nybble.checkpoint.source import _decoder_shapes
 from nybble.checkpoint.writer import ShardWriter, write_json
@@ -27,8 +24,6 @@ CONFIG = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "dtype":
 CONFIG |= {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 32, "num_key_value_heads": 4}
 PEER_SCHEMES = {"nvfp4": "NVFP4A16", "mxfp4": "MXFP4A16", "fp8_row": "FP8_DYNAMIC", "fp8_block2d": "FP8_BLOCK"}
 
-# Each program imports, and then gives the seconds of its work alone.
-PROGRAM = "import time\n{}\nstart = time.perf_counter()\n{}\nprint(time.perf_counter() - start)"
 OURS = "from nybble.cli import app, common; common.require_models(); import nybble.checkpoint.streaming"
 COPY = """
 import os, pathlib
@@ -64,16 +59,16 @@ def size_of(folder: Path) -> int:
 def timed(imports: str, work: str, out: Path) -> tuple[float, float]:
     """Seconds with start-up, and without."""
     shutil.rmtree(out, ignore_errors=True)
-    start = time.perf_counter()
-    result = subprocess.run([sys.executable, "-c", PROGRAM.format(imports, work)], capture_output=True, text=True)
-    seconds = time.perf_counter() - start
-    if result.returncode:
-        raise SystemExit(result.stderr)
-    return seconds, float(result.stdout.split()[-1])
+    return in_new_process(imports, work)
 
 
 def ours(source: Path, out: Path, *options: str) -> tuple[float, float]:
     return timed(OURS, f"app({['quantize', str(source), str(out), *options]}, standalone_mode=False)", out)
+
+
+def copy_as_many_bytes(source: Path, out: Path) -> tuple[float, float]:
+    """Replaces `out` by as many bytes."""
+    return timed("", COPY.format(source=str(source), out=str(out), written=size_of(out)), out)
 
 
 def peer(source: Path, out: Path, scheme: str) -> tuple[float, float]:
@@ -95,8 +90,7 @@ def main(
         ours(source, out, "-s", scheme, "--no-search")  # the first to write pays for pages that others then reuse
         for _ in range(rounds):
             results = {"nybble, round to nearest": ours(source, out, "-s", scheme, "--no-search")}
-            copy = COPY.format(source=str(source), out=str(out), written=size_of(out))
-            results["reading the input, writing as many bytes"] = timed("", copy, out)
+            results["reading the input, writing as many bytes"] = copy_as_many_bytes(source, out)
             if "fp4" in scheme:
                 results["nybble, scale search"] = ours(source, out, "-s", scheme)
             if importlib.util.find_spec("llmcompressor"):

@@ -3,6 +3,7 @@
 Give `norm`, `mlp`, `grouped` or `memory` to run one table, and short recipe names to run only those.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 
@@ -22,14 +23,14 @@ GROUPS: list[Shape] = [(32, 16384, 512, 1024), (32, 8192, 768, 768), (32, 4096, 
 def step(layer: nn.Module, x: torch.Tensor, recipe: str | None, *arguments: object) -> Work:
     context = te.autocast(recipe is not None, recipe=RECIPES[recipe]() if recipe else None)
     tensors = [x.requires_grad_(), *layer.parameters()]
-    grad = torch.randn_like(layer(x, *arguments))
+    gradient = functools.cache(lambda shape: x.new_empty(shape).normal_())
 
     def run() -> None:
         for tensor in tensors:
             tensor.grad = None
         with context:
             y = layer(x, *arguments)
-        y.backward(grad)
+        y.backward(gradient(y.shape))
 
     return run
 

@@ -1,7 +1,6 @@
 """Time and peak resident memory of `te.from_pretrained` and a first token, on NVFP4 models in the file cache. Linux."""
 
 import concurrent.futures
-import re
 import sys
 import tempfile
 import time
@@ -10,7 +9,7 @@ from pathlib import Path
 import torch
 import transformers
 from generate import SIZES
-from timing import report
+from timing import peak_growth, report
 
 import nybble
 import nybble.pytorch as te
@@ -50,21 +49,21 @@ def write_model(config: transformers.PreTrainedConfig, folder: Path) -> int:
     return shards.nbytes
 
 
-def resident(field: str) -> int:
-    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
-
-
 def measure(folder: str) -> tuple[float, int]:
     """In a new process, once the libraries are imported."""
     import nybble.checkpoint.loading  # noqa: F401
 
     transformers.LlamaForCausalLM, transformers.MixtralForCausalLM  # noqa: B018
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, start = resident("VmRSS"), time.perf_counter()
-    model = te.from_pretrained(folder)
-    seconds = time.perf_counter() - start
-    model.generate(torch.ones(1, 8, dtype=torch.long), max_new_tokens=2)
-    return seconds, resident("VmHWM") - before
+    seconds = []
+
+    def load_and_generate() -> None:
+        start = time.perf_counter()
+        model = te.from_pretrained(folder)
+        seconds.append(time.perf_counter() - start)
+        model.generate(torch.ones(1, 8, dtype=torch.long), max_new_tokens=2)
+
+    peak = peak_growth(load_and_generate)
+    return seconds[0], peak
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ python benchmarks/training.py [permute] [adam] [loss]
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,12 +19,18 @@ BF16 = torch.bfloat16
 
 
 def with_backward(forward: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Work:
-    grad = torch.randn_like(forward())
-    return lambda: torch.autograd.grad(forward(), inputs, grad)
+    gradient = functools.cache(lambda shape, dtype: torch.randn(shape, dtype=dtype))
+
+    def run() -> object:
+        y = forward()
+        return torch.autograd.grad(y, inputs, gradient(y.shape, y.dtype))
+
+    return run
 
 
-def permute_row(tokens: int, hidden: int, experts: int, k: int, map_type: str) -> list[str]:
-    x = torch.randn(tokens, hidden, dtype=BF16, requires_grad=True)
+def round_trips(x: Tensor, experts: int, k: int, map_type: str) -> dict[str, tuple[Callable[..., Any], ...]]:
+    """Ours and the plain way: a permutation, the function that undoes its result, and both with backward."""
+    tokens = len(x.requires_grad_())
     scores = torch.rand(tokens, experts)
     top, index = scores.topk(k)
     mask = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, index, True)
@@ -45,23 +52,21 @@ def permute_row(tokens: int, hidden: int, experts: int, k: int, map_type: str) -
         return te.moe_unpermute(rows, row_id_map, probs, map_type=map_type)
 
     def plain_unpermute(rows: Tensor, links: tuple[Tensor, Tensor]) -> Tensor:
-        return torch.zeros_like(x).index_add_(0, links[0], rows * probs[links].to(BF16)[:, None])
+        return torch.zeros_like(x).index_add_(0, links[0], rows * probs[links].to(x.dtype)[:, None])
 
-    (rows, row_id_map), (_, links) = our_permute(), plain_permute()
-    copied = torch.empty_like(rows)
-    times = race(
-        {
-            "copy": functools.partial(copied.copy_, rows.detach()),
-            "permute": our_permute,
-            "plain permute": plain_permute,
-            "unpermute": lambda: our_unpermute(rows, row_id_map),
-            "plain unpermute": lambda: plain_unpermute(rows, links),
-            "both": with_backward(lambda: our_unpermute(*our_permute()), [x, probs]),
-            "plain both": with_backward(lambda: plain_unpermute(*plain_permute()), [x, probs]),
-        },
-        seconds=0.1,
-        rounds=3,
-    )
+    def with_both(there: Callable[..., Any], back: Callable[..., Tensor]) -> tuple[Callable[..., Any], ...]:
+        return there, back, with_backward(lambda: back(*there()), [x, probs])
+
+    return {"": with_both(our_permute, our_unpermute), "plain ": with_both(plain_permute, plain_unpermute)}
+
+
+def permute_row(tokens: int, hidden: int, experts: int, k: int, map_type: str) -> list[str]:
+    x = torch.randn(tokens, hidden, dtype=BF16)
+    contenders: dict[str, Work] = {"copy": functools.partial(x.repeat(k, 1).copy_, x.repeat(k, 1))}
+    for whose, (there, back, both) in round_trips(x, experts, k, map_type).items():
+        works = {"permute": there, "unpermute": functools.partial(back, *there()), "both": both}
+        contenders |= {whose + name: work for name, work in works.items()}
+    times = race(contenders, seconds=0.1, rounds=3)
     return [
         f"{label((tokens, hidden))}, {k} of {experts}, {map_type}",
         *(
@@ -81,14 +86,32 @@ def permute() -> None:
     )
 
 
-def adam_row(count: int, size: int, dtype: torch.dtype) -> list[str]:
-    def step_of(kind: Callable[..., torch.optim.Optimizer], **options: object) -> Work:
-        parameters = [torch.nn.Parameter(torch.ones(size, dtype=dtype)) for _ in range(count)]
-        for parameter in parameters:
-            parameter.grad = gradient.clone()
-        return kind(parameters, weight_decay=0.01, **options).step
+def routings(logits: Tensor, k: int, score_function: str) -> dict[str, Work]:
+    """With backward. The plain form is Megatron's, with no checks."""
+    logits = logits.detach().requires_grad_()
 
-    gradient = torch.randn(size, dtype=dtype)
+    def ours() -> Tensor:
+        return te.router.fused_topk_with_score_function(logits, k, False, None, None, None, score_function, None)[0]
+
+    def plain() -> Tensor:
+        is_softmax = score_function == "softmax"
+        top, chosen = (logits if is_softmax else logits.float().sigmoid()).topk(k, sorted=False)
+        weights = top.softmax(-1, torch.float32) if is_softmax else top / (top.sum(-1, keepdim=True) + 1e-20)
+        torch.zeros_like(logits, dtype=torch.bool).scatter_(-1, chosen, True)
+        return torch.zeros_like(logits).scatter(-1, chosen, weights.to(logits.dtype))
+
+    return {"ours": with_backward(ours, [logits]), "plain": with_backward(plain, [logits])}
+
+
+def optimizer_step(gradients: Sequence[Tensor], kind: Callable[..., torch.optim.Optimizer], **options: object) -> Work:
+    parameters = [torch.nn.Parameter(torch.ones_like(gradient)) for gradient in gradients]
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = torch.empty_like(parameter).copy_(gradient)
+    return kind(parameters, weight_decay=0.01, **options).step
+
+
+def adam_row(count: int, size: int, dtype: torch.dtype) -> list[str]:
+    step_of = functools.partial(optimizer_step, [torch.randn(size, dtype=dtype)] * count)
     contenders = {
         "torch": step_of(torch.optim.AdamW, fused=True),
         "same": step_of(te.optimizers.FusedAdam, exp_avg_dtype=dtype, exp_avg_sq_dtype=dtype),
@@ -110,15 +133,18 @@ def adam() -> None:
     )
 
 
-def loss_row(tokens: int, classes: int, dtype: torch.dtype) -> list[str]:
-    logits = torch.randn(1, tokens, classes, dtype=dtype, requires_grad=True)
-    flat, target = logits.detach()[0].requires_grad_(), torch.randint(classes, (1, tokens))
-    ours = functools.partial(te.parallel_cross_entropy, logits, target, reduce_loss=True)
+def losses(logits: Tensor) -> dict[str, Work]:
+    """For logits of [tokens, classes]."""
+    flat, batched = logits.detach().requires_grad_(), logits.detach()[None].requires_grad_()
+    target = torch.randint(logits.shape[1], (1, len(logits)))
+    ours = functools.partial(te.parallel_cross_entropy, batched, target, reduce_loss=True)
     plain = functools.partial(F.cross_entropy, flat, target[0])
-    contenders = {"forward": ours, "plain forward": plain}
-    times = race(
-        contenders | {"both": with_backward(ours, [logits]), "plain both": with_backward(plain, [flat])}, 0.15, rounds=3
-    )
+    forward = {"forward": ours, "plain forward": plain}
+    return forward | {"both": with_backward(ours, [batched]), "plain both": with_backward(plain, [flat])}
+
+
+def loss_row(tokens: int, classes: int, dtype: torch.dtype) -> list[str]:
+    times = race(losses(torch.randn(tokens, classes, dtype=dtype)), 0.15, rounds=3)
     results = (
         f"{times[name] * 1e3:.3f} ms, {times['plain ' + name] / times[name]:.1f}x" for name in ("forward", "both")
     )

@@ -1,27 +1,32 @@
-// Times the C++ API under each recipe. The small shape shows the cost of a call, and the large one that of the kernels.
+// Times the C++ API:  nybble_benchmark [RECIPE TOKENS IN OUT]
+// By default, every recipe on a small shape, which shows the cost of a call, and on a large one.
+#include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <random>
+#include <span>
 #include <string>
+#include <vector>
 
 #include "nybble/nybble.h"
 
 namespace nybble {
 namespace {
 
-/// The shortest of several runs, since other programs can only add to it.
+/// The median of several runs.
 template <class Work>
 double seconds_for(const Work& work) {
   using Clock = std::chrono::steady_clock;
-  constexpr int kLeastRuns = 3;
-  const Clock::time_point deadline = Clock::now() + std::chrono::milliseconds(200);
-  Clock::duration best = Clock::duration::max();
-  for (int run = 0; run < kLeastRuns || Clock::now() < deadline; ++run) {
+  constexpr std::size_t kLeastRuns = 5;
+  const Clock::time_point deadline = Clock::now() + std::chrono::milliseconds(20);
+  std::vector<std::chrono::duration<double>> runs;
+  while (runs.size() < kLeastRuns || Clock::now() < deadline) {
     const Clock::time_point start = Clock::now();
     work();
-    best = std::min(best, Clock::now() - start);
+    runs.emplace_back(Clock::now() - start);
   }
-  return std::chrono::duration<double>(best).count();
+  std::ranges::sort(runs);
+  return runs[runs.size() / 2].count();
 }
 
 Tensor random_bfloat16(const Shape& shape, std::uint64_t seed) {
@@ -32,7 +37,7 @@ Tensor random_bfloat16(const Shape& shape, std::uint64_t seed) {
   return x;
 }
 
-void print_table(int tokens, int in_features, int out_features) {
+void print_table(std::span<const std::string_view> recipes, int tokens, int in_features, int out_features) {
   const Context ctx;
   const Tensor x = random_bfloat16({tokens, in_features}, 1);
   const Tensor dy = random_bfloat16({tokens, out_features}, 2);
@@ -40,9 +45,9 @@ void print_table(int tokens, int in_features, int out_features) {
   const double flops = 2 * elements * out_features;
 
   std::printf("\n%d tokens, %d -> %d features\n", tokens, in_features, out_features);
-  std::printf("%-12s %21s %21s %21s\n", "", "quantize the input", "linear", "forward + backward");
-  std::printf("%-12s %11s %9s %11s %9s %11s %9s\n", "recipe", "us", "Gelem/s", "us", "GFLOP/s", "us", "GFLOP/s");
-  for (const std::string_view name : recipe_names()) {
+  std::puts("| Recipe | Quantize the input, us | Gelem/s | linear, us | GFLOP/s | Both passes, us | GFLOP/s |");
+  std::puts("|---|---|---|---|---|---|---|");
+  for (const std::string_view name : recipes) {
     const Recipe chosen = recipe(name);
     Linear layer(ctx, in_features, out_features, chosen);
     const float multiplier = 1;
@@ -59,7 +64,7 @@ void print_table(int tokens, int in_features, int out_features) {
       layer.forward(x);
       layer.backward(dy);
     });
-    std::printf("%-12s %11.2f %9.2f %11.2f %9.1f %11.2f %9.1f\n", std::string(name).c_str(), cast * 1e6,
+    std::printf("| %-11s | %.2f | %.2f | %.2f | %.1f | %.2f | %.1f |\n", std::string(name).c_str(), cast * 1e6,
                 elements / cast * 1e-9, product * 1e6, flops / product * 1e-9, step * 1e6, 3 * flops / step * 1e-9);
   }
 }
@@ -67,9 +72,17 @@ void print_table(int tokens, int in_features, int out_features) {
 }  // namespace
 }  // namespace nybble
 
-int main() {
+int main(int argc, char** argv) {
   std::printf("nybble on %s with %d threads, bfloat16 activations\n", std::string(nybble::cpu::target()).c_str(),
               nybble::cpu::default_threads());
-  nybble::print_table(4, 32, 32);
-  nybble::print_table(2048, 768, 3072);
+  if (argc == 5) {
+    const std::string_view recipe = argv[1];
+    nybble::print_table({&recipe, 1}, std::stoi(argv[2]), std::stoi(argv[3]), std::stoi(argv[4]));
+  } else if (argc == 1) {
+    nybble::print_table(nybble::recipe_names(), 4, 32, 32);
+    nybble::print_table(nybble::recipe_names(), 2048, 768, 3072);
+  } else {
+    std::puts("usage: nybble_benchmark [RECIPE TOKENS IN OUT]");
+    return 2;
+  }
 }

@@ -1,12 +1,16 @@
 """Checks and conversions of arguments that are not tensors. Tensors are checked in C++."""
 
+import operator
 import sys
+from collections.abc import Collection
 from typing import Any, TypeAlias
 
 from nybble.errors import ArgumentError, ArgumentTypeError
 
 Array: TypeAlias = Any
 """A PyTorch tensor or a NumPy array. Results are of the same kind."""
+
+VALUE_TYPES = ("float32", "bfloat16", "float16")
 
 
 def check_type(name: str, value: object, expected: type | tuple[type, ...]) -> None:
@@ -22,6 +26,49 @@ def check_integer(name: str, value: int, bits: int = 32) -> None:
         raise ArgumentError(f"{name} is {value}, which is out of range")
 
 
+def check_size(owner: str, name: str, size: int, least: int = 0) -> int:
+    """Takes NumPy's and PyTorch's integers too."""
+    if not hasattr(size, "__index__"):
+        check_type(name, size, int)
+    if size < least:
+        raise ArgumentError(f"{owner}: {name} is {size}, expected {least} or more")
+    return int(size)
+
+
+def integers_of(name: str, values: Any) -> list[int]:
+    """From a sequence, an array or a tensor."""
+    try:
+        return list(map(operator.index, values.tolist() if hasattr(values, "tolist") else values))
+    except TypeError:
+        raise ArgumentTypeError(f"{name} is {values!r}, expected a sequence of integers") from None
+
+
+def check_eps(owner: str, eps: float) -> float:
+    check_type("eps", eps, (float, int))
+    if not eps >= 0:
+        raise ArgumentError(f"{owner}: eps is {eps}, expected 0 or more")
+    return eps
+
+
+def check_probability(name: str, value: float) -> float:
+    check_type(name, value, (int, float))
+    if not 0 <= value <= 1:
+        raise ArgumentError(f"{name} is {value}, expected a probability from 0 to 1")
+    return float(value)
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise ArgumentError(f"{name} is {value!r}, expected one of {', '.join([repr(choice) for choice in choices])}")
+
+
+def refuse_given(owner: str, **arguments: object) -> None:
+    """For arguments of Transformer Engine's that must stay None."""
+    for name, value in arguments.items():
+        if value is not None:
+            raise ArgumentError(f"{owner}: {name} is given, but only None is supported")
+
+
 def refuse_unless(owner: str, name: str, value: object, supported: object) -> None:
     """For an argument of Transformer Engine's that nybble takes with one value only."""
     if value != supported:
@@ -31,7 +78,7 @@ def refuse_unless(owner: str, name: str, value: object, supported: object) -> No
 def dtype_name(argument: str, dtype: object) -> str:
     """The name of a floating-point type, given as a name, a PyTorch or NumPy dtype, or a NumPy scalar type."""
     name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-    if name not in ("float32", "bfloat16", "float16"):
+    if name not in VALUE_TYPES:
         raise ArgumentTypeError(f"{argument} is {dtype}, expected float32, bfloat16 or float16")
     return name
 

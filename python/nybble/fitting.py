@@ -5,12 +5,11 @@ Results are ordinary row-wise `QuantizedTensor`s. The CPU does the work, so ever
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 
 from nybble import _core, schemes
-from nybble._arguments import Array, check_type, dtype_name
-from nybble.errors import ArgumentError, ArgumentTypeError
+from nybble._arguments import Array, check_type, dtype_name, integers_of
+from nybble.errors import ArgumentError
 from nybble.schemes import Scheme
 from nybble.tensor import QuantizedTensor
 
@@ -68,8 +67,5 @@ def recode(
     check_type("like", like, QuantizedTensor)
     if factors is None and order is not None:
         raise ArgumentError("recode: order is given, but it means nothing without factors")
-    try:
-        turns = [] if factors is None else list(map(operator.index, range(like.shape[-1]) if order is None else order))
-    except TypeError:
-        raise ArgumentTypeError(f"order is a {type(order).__name__}, expected a sequence of integers") from None
+    turns = [] if factors is None else integers_of("order", range(like.shape[-1]) if order is None else order)
     return QuantizedTensor(like.scheme, *_core.recode(x, like, factors, turns))

@@ -14,7 +14,7 @@ from nybble import _core, schemes
 from nybble._arguments import Array, check_type, dtype_name
 from nybble.errors import ArgumentError, ArgumentTypeError
 from nybble.jit.tracing import Function
-from nybble.ops import DelayedScale, _options
+from nybble.ops import DelayedScale, cast_options
 from nybble.schemes import Scheme
 from nybble.tensor import QuantizedTensor
 
@@ -100,7 +100,7 @@ class _Wanted:
             _optional_dtype("dtype", request.dtype),
             *[scheme and scheme.native for scheme in self.schemes],
             _optional_dtype("row_sum", request.row_sum),
-            *_options(x, any(scheme.rounding == "stochastic" for scheme in given), request.seed, request.delayed),
+            *cast_options(x, any(scheme.rounding == "stochastic" for scheme in given), request.seed, request.delayed),
         )
 
     def outputs(self, results: tuple[Any, Any, Any, Any]) -> Outputs:

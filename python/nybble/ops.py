@@ -53,7 +53,8 @@ class DelayedScale:
         _core.update_delayed_scale(self.history, self.multiplier, format, algorithm, margin)
 
 
-def _options(x: Array, stochastic: bool, seed: int | None, delayed: DelayedScale | None) -> tuple[Array, Array, Array]:
+def cast_options(x: Array, stochastic: bool, seed: int | None, delayed: DelayedScale | None) -> tuple[Array, ...]:
+    """The seed, the multiplier and the amax, as C++ takes them."""
     seed = seed_for(x, seed, stochastic)
     if delayed is None:
         return seed, None, None
@@ -75,7 +76,7 @@ def quantize(
     """
     scheme = schemes.scheme(scheme)
     check_type("axis", axis, str)
-    options = _options(x, scheme.rounding == "stochastic", seed, delayed)
+    options = cast_options(x, scheme.rounding == "stochastic", seed, delayed)
     return QuantizedTensor(scheme, *_core.quantize(x, scheme.native, axis, *options))
 
 
@@ -104,7 +105,7 @@ def quantize_both(
     """The row-wise and column-wise copies of `x`, from one pass. Both have the shape of `x`."""
     rowwise = schemes.scheme(rowwise)
     columnwise = rowwise if columnwise is None else schemes.scheme(columnwise)
-    options = _options(x, "stochastic" in (rowwise.rounding, columnwise.rounding), seed, delayed)
+    options = cast_options(x, "stochastic" in (rowwise.rounding, columnwise.rounding), seed, delayed)
     by_rows, by_columns = _core.quantize_both(x, rowwise.native, columnwise.native, *options)
     return QuantizedTensor(rowwise, *by_rows), QuantizedTensor(columnwise, *by_columns)
 

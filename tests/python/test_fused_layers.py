@@ -12,7 +12,7 @@ from torch import nn
 import nybble.pytorch as te
 from nybble import recipe
 from nybble.pytorch import passes
-from nybble.pytorch.activations import activate
+from nybble.pytorch.activations import activate, nonlinearity
 
 PLAIN = {
     "gelu": lambda x: F.gelu(x, approximate="tanh"),
@@ -99,7 +99,7 @@ class Unfused(nn.Module):
 
     def forward(self, x):
         y = self.linears[0](self.norm(x))
-        return y if self.activation is None else self.linears[1](activate(y, self.activation))
+        return y if self.activation is None else self.linears[1](activate(y, nonlinearity(self.activation)))
 
 
 def assert_has_unfused_bits(fused, chosen, leading, steps=2):

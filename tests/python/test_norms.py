@@ -11,7 +11,7 @@ from support import DTYPES, assert_same
 import nybble
 import nybble.pytorch as te
 from nybble.fused import GateClamp
-from nybble.pytorch.activations import ACTIVATIONS, activate
+from nybble.pytorch.activations import ACTIVATIONS, activate, nonlinearity
 
 LAYERS = {te.LayerNorm: "layer", te.RMSNorm: "rms"}
 MEANINGS = {"gelu": "gelu_tanh", "qgelu": "quick_gelu", "relu": "relu", "srelu": "squared_relu", "silu": "silu"}
@@ -94,7 +94,7 @@ def test_activations_mean_what_they_do_in_transformer_engine(name):
     model = functools.partial(activation_model, **meaning, clamp=params and GateClamp(1.0, 1.702, 0.25))
     x, grad = torch.randn(3, 20), torch.randn(3, 10 if meaning["gated"] else 20)
 
-    found = outputs_and_gradients(lambda x: activate(x, name, params), x, grad)
+    found = outputs_and_gradients(lambda x: activate(x, nonlinearity(name, params)), x, grad)
 
     for actual, exact in zip(found, in_float64(model, grad, x), strict=True):
         assert_rounded(actual, exact, torch.float32)
@@ -105,7 +105,7 @@ def test_a_compiled_graph_gives_eager_bits_for_any_number_of_tokens():
     norms = randomized(torch.nn.ModuleList([te.LayerNorm(16), te.RMSNorm(8)]))
 
     def block(x):
-        return norms[1](activate(norms[0](x), "clamped_swiglu", {"limit": 2}))
+        return norms[1](activate(norms[0](x), nonlinearity("clamped_swiglu", {"limit": 2})))
 
     compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
     for tokens in (3, 5):
@@ -126,9 +126,9 @@ def test_a_compiled_graph_gives_eager_bits_for_any_number_of_tokens():
         (lambda: te.RMSNorm(8, eps=-1), nybble.ArgumentError, "eps is -1"),
         (lambda: te.RMSNorm(8, dtype=torch.int8), nybble.ArgumentTypeError, "dtype is torch.int8"),
         (lambda: te.RMSNorm(8)([1.0] * 8), nybble.ArgumentTypeError, "input is a list"),
-        (lambda: activate(torch.ones(3), "swiglu"), nybble.ShapeError, "even last dimension"),
-        (lambda: activate(torch.ones(2), "mish"), nybble.ArgumentError, "activation is 'mish'"),
-        (lambda: activate(torch.ones(2), "swiglu", {"limit": 1}), nybble.ArgumentError, "has 'limit'"),
+        (lambda: activate(torch.ones(3), nonlinearity("swiglu")), nybble.ShapeError, "even last dimension"),
+        (lambda: nonlinearity("mish"), nybble.ArgumentError, "activation is 'mish'"),
+        (lambda: nonlinearity("swiglu", {"limit": 1}), nybble.ArgumentError, "has 'limit'"),
     ],
 )
 def test_bad_arguments_are_refused_by_name(call, error, message):
@@ -136,7 +136,7 @@ def test_bad_arguments_are_refused_by_name(call, error, message):
         call()
 
 
-@pytest.mark.parametrize("function", [lambda x: te.RMSNorm(2)(x), lambda x: activate(x, "silu")])
+@pytest.mark.parametrize("function", [lambda x: te.RMSNorm(2)(x), lambda x: activate(x, nonlinearity("silu"))])
 def test_a_second_derivative_is_refused(function):
     x = torch.ones(2, requires_grad=True)
 

@@ -11,8 +11,14 @@ import torch
 from nybble._arguments import check_type
 from nybble.errors import ArgumentError, ArgumentTypeError, ShapeError
 from nybble.pytorch._autograd_state import dispatch_mode_count
+from nybble.pytorch._dtypes import DTYPE_NAMES
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+
+
+def is_traced(x: torch.Tensor) -> bool:
+    """Whether a call on `x` has to go through an operator, as C++ would find no memory or a tracer would miss it."""
+    return torch.compiler.is_compiling() or dispatch_mode_count() > 0 or x.is_meta
 
 
 def operator(shapes: Callable[..., Any], mutates: Sequence[str] = ()) -> Callable[[FunctionT], FunctionT]:
@@ -29,9 +35,7 @@ def operator(shapes: Callable[..., Any], mutates: Sequence[str] = ()) -> Callabl
 
         @functools.wraps(function)
         def call(first: torch.Tensor, *others: Any) -> Any:
-            if torch.compiler.is_compiling() or dispatch_mode_count() or first.is_meta:
-                return traced(first, *others)
-            return function(first, *others)
+            return traced(first, *others) if is_traced(first) else function(first, *others)
 
         return cast(FunctionT, call)
 
@@ -40,7 +44,7 @@ def operator(shapes: Callable[..., Any], mutates: Sequence[str] = ()) -> Callabl
 
 def check_values(op: str, name: str, tensor: torch.Tensor, ndim: int | None = None) -> None:
     check_type(name, tensor, torch.Tensor)
-    if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+    if tensor.dtype not in DTYPE_NAMES:
         raise ArgumentTypeError(f"{op}: {name} is {tensor.dtype}, expected float32, bfloat16 or float16")
     if ndim is not None and tensor.ndim != ndim:
         raise ShapeError(f"{op}: {name} has shape {list(tensor.shape)}, expected {ndim} dimensions")

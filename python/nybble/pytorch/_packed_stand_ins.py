@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from nybble.errors import NybbleError
+from nybble.pytorch._dtypes import DTYPE_NAMES
 from nybble.pytorch._packed_product import packed_rows, product
 from nybble.pytorch.packed_weight import PARTS
-from nybble.pytorch.state import DTYPE_NAMES
 
 Tensor = torch.Tensor
 

@@ -13,13 +13,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from nybble import schemes
 from nybble._arguments import check_type
 from nybble.errors import NybbleError, ShapeError
+from nybble.pytorch._dtypes import DTYPE_NAMES
 from nybble.pytorch._weight_store import Store, key_of, scheme_of
 from nybble.schemes import Scheme
 
 Tensor = torch.Tensor
 aten = torch.ops.aten
 
-_VALUE_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 # These write values that do not depend on the old ones, so rounding them loses no update.
 _OVERWRITES = frozenset(
     [
@@ -105,9 +105,7 @@ class QuantizedTensor(Tensor):
             raise ShapeError(f"quantize_: tensor has shape {list(tensor.shape)}, expected {list(self.shape)}")
         values = _values_of(tensor.detach())
         if self.is_whole:
-            self._store.quantize(
-                values.to(self.device, values.dtype if values.dtype in _VALUE_TYPES else torch.float32)
-            )
+            self._store.quantize(values.to(self.device, values.dtype if values.dtype in DTYPE_NAMES else torch.float32))
             torch.autograd.graph.increment_version(self)
         else:
             self.detach().copy_(values)
@@ -303,7 +301,7 @@ def _without_decoding(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
     """The result of an operation that copies the codes, or needs only the shape."""
     source, store = args[0], args[0]._store
     dtype, device = kwargs.get("dtype") or source.dtype, kwargs.get("device") or source.device
-    if source.is_whole and dtype in _VALUE_TYPES:
+    if source.is_whole and dtype in DTYPE_NAMES:
         if func in (aten.clone.default, aten._to_copy.default):
             result = QuantizedTensor(store.copy(dtype, device))
             result._in_state_dict = source._in_state_dict

@@ -12,7 +12,7 @@ from nybble._arguments import check_type
 from nybble.errors import ArgumentError, ShapeError
 from nybble.fused import GateClamp
 from nybble.jit.tracing import Function
-from nybble.pytorch._operators import operator
+from nybble.pytorch._operators import operator, refuse_second_derivative
 
 Tensor = torch.Tensor
 
@@ -90,15 +90,13 @@ class _Activate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        if torch.is_grad_enabled():
-            raise ArgumentError("create_graph=True is not supported: a fused activation has no second derivative")
+        refuse_second_derivative("a fused activation")
         return _apply_activation(ctx.saved_tensors[0], grad, *ctx.function), None
 
 
-def activate(x: Tensor, activation: str | Nonlinearity, params: Mapping[str, float] | None = None) -> Tensor:
-    """One of `ACTIVATIONS` on `x`. A gated one gives `f(a) * b` for the two halves of the last dimension."""
+def activate(x: Tensor, function: Nonlinearity) -> Tensor:
+    """A gated function gives `f(a) * b` for the two halves of the last dimension."""
     check_type("input", x, Tensor)
-    function = activation if isinstance(activation, Nonlinearity) and not params else nonlinearity(activation, params)  # type: ignore[arg-type]
     if x.ndim == 0 or (function.gated and x.shape[-1] % 2):
         expected = "an even last dimension for a gate" if x.ndim else "[..., features]"
         raise ShapeError(f"activation: input has shape {list(x.shape)}, expected {expected}")

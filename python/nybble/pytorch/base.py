@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch.utils._device import DeviceContext
 
-from nybble._arguments import check_type
+from nybble._arguments import check_eps
+from nybble._arguments import check_size as check_size
 from nybble.errors import ArgumentError, ArgumentTypeError
 from nybble.pytorch import fp8_meta
+from nybble.pytorch._dtypes import check_floating
 from nybble.pytorch.function import Norm, linear
 from nybble.pytorch.module import ExtraStateModule, QuantizingModule
 from nybble.pytorch.normalize import KINDS, normalize
@@ -25,6 +27,7 @@ Tensor = torch.Tensor
 Device = torch.device | str | int | None
 InitMethod = Callable[[Tensor], object]
 
+DEFAULT_DEVIATION = 0.023
 SPEED_HINTS = frozenset(
     [
         "ub_overlap_ag",
@@ -46,16 +49,20 @@ def default_device() -> torch.device:
     return torch.device("cuda") if not chosen and torch.cuda.is_available() else torch.get_default_device()
 
 
-def check_size(owner: str, name: str, size: int) -> int:
-    if not hasattr(size, "__index__"):
-        check_type(name, size, int)
-    if size < 0:
-        raise ArgumentError(f"{owner}: {name} is {size}, expected 0 or more")
-    return int(size)
+def leave_meta_device(module: torch.nn.Module, name: str) -> None:
+    """Gives a parameter or tensor that is on the meta device memory on the default one. It keeps its attributes."""
+    old = getattr(module, name)
+    if not old.is_meta:
+        return
+    new = torch.empty_like(old, device=default_device())
+    if isinstance(old, torch.nn.Parameter):
+        new = torch.nn.Parameter(new, old.requires_grad)
+        vars(new).update(vars(old) | vars(new))
+    setattr(module, name, new)
 
 
 def _normal(weight: Tensor) -> None:
-    weight.normal_(0, 0.023)
+    weight.normal_(0, DEFAULT_DEVIATION)
 
 
 class TransformerEngineBaseModule(QuantizingModule, ExtraStateModule):
@@ -69,7 +76,6 @@ class TransformerEngineBaseModule(QuantizingModule, ExtraStateModule):
         super().__init__()
         self.name = name
         self.tp_size = 1
-        self.sequence_parallel = False
         self._ranks = Ranks()
         self._modes: dict[str, str] = {}  # of the products that ranks share, by prefix
         self._partitions: dict[str, int] = {}  # by parameter: the dimension that ranks share out
@@ -155,11 +161,7 @@ class TransformerEngineBaseModule(QuantizingModule, ExtraStateModule):
         if defer_init:
             return
         for name, initial in self._initial.items():
-            old = getattr(self, name)
-            if old.is_meta:
-                created = torch.empty_like(old, device=default_device())
-                is_parameter = isinstance(old, torch.nn.Parameter)
-                setattr(self, name, torch.nn.Parameter(created, old.requires_grad) if is_parameter else created)
+            leave_meta_device(self, name)
             if isinstance(initial, float):
                 torch.nn.init.constant_(getattr(self, name), initial)
             else:
@@ -197,8 +199,8 @@ class LinearBase(TransformerEngineBaseModule):
         owner = type(self).__name__
         if unknown := hints.keys() - SPEED_HINTS:
             raise ArgumentTypeError(f"{owner}: unknown argument {min(unknown)!r}")
-        if params_dtype is not None and not getattr(params_dtype, "is_floating_point", False):
-            raise ArgumentTypeError(f"{owner}: params_dtype is {params_dtype}, expected a floating-point type")
+        if params_dtype is not None:
+            check_floating(owner, "params_dtype", params_dtype)
         self.fuse_wgrad_accumulation = bool(fuse_wgrad_accumulation)
         self.delay_wgrad_compute = bool(delay_wgrad_compute)
         self.get_rng_state_tracker = get_rng_state_tracker
@@ -225,11 +227,8 @@ class LinearBase(TransformerEngineBaseModule):
         owner = type(self).__name__
         if normalization not in ("LayerNorm", "RMSNorm"):
             raise ArgumentError(f"{owner}: normalization is {normalization!r}, expected 'LayerNorm' or 'RMSNorm'")
-        check_type("eps", eps, (float, int))
-        if not eps >= 0:
-            raise ArgumentError(f"{owner}: eps is {eps}, expected 0 or more")
         self.normalization = normalization
-        self.eps = eps
+        self.eps = check_eps(owner, eps)
         self.zero_centered_gamma = bool(zero_centered_gamma)
         self._add_vector("layer_norm_weight", size, 0.0 if zero_centered_gamma else 1.0)
         if normalization == "LayerNorm":

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import noop_context_fn
 
 from nybble._arguments import check_type
 from nybble.errors import ArgumentError, ArgumentTypeError
+from nybble.pytorch._generators import borrowed_generator, global_generator
 from nybble.pytorch.base import default_device
 from nybble.pytorch.scope import Scope, current_scope
 
@@ -19,14 +20,6 @@ __all__ = ["CudaRNGStatesTracker", "activation_recompute_forward", "checkpoint",
 
 Tensor = torch.Tensor
 Context = contextlib.AbstractContextManager[Any]
-
-
-def _global_generator() -> torch.Generator:
-    device = default_device()
-    if device.type != "cuda":
-        return torch.default_generator
-    torch.cuda.init()
-    return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
 
 
 class CudaRNGStatesTracker:
@@ -56,7 +49,7 @@ class CudaRNGStatesTracker:
             raise ArgumentError(f"CudaRNGStatesTracker: seed is {seed}, which another state has")
         if name in self.states_:
             raise ArgumentError(f"CudaRNGStatesTracker: name is {name!r}, which another state has")
-        self.states_[name] = torch.Generator(_global_generator().device).manual_seed(seed).get_state()
+        self.states_[name] = torch.Generator(global_generator(default_device()).device).manual_seed(seed).get_state()
         self.seeds_.add(seed)
 
     @contextlib.contextmanager
@@ -64,14 +57,12 @@ class CudaRNGStatesTracker:
         """Inside, PyTorch's global generator draws from the named state. Its own state does not move."""
         if name not in self.states_:
             raise ArgumentError(f"CudaRNGStatesTracker: name is {name!r}, expected one of {list(self.states_)}")
-        generator = _global_generator()
-        outside = generator.get_state()
-        generator.set_state(self.states_[name])
-        try:
-            yield
-        finally:
-            self.states_[name] = generator.get_state()
-            generator.set_state(outside)
+        with borrowed_generator(default_device()) as generator:
+            generator.set_state(self.states_[name])
+            try:
+                yield
+            finally:
+                self.states_[name] = generator.get_state()
 
 
 def _snapshot(states: Mapping[str, Any]) -> dict[str, Any]:

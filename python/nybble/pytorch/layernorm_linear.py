@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from nybble._arguments import check_size
 from nybble.errors import ArgumentError
-from nybble.pytorch.base import Device, InitMethod, check_size, results
+from nybble.pytorch.base import Device, InitMethod, results
 from nybble.pytorch.linear import SplitLinearBase
 
 Tensor = torch.Tensor

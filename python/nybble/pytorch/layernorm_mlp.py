@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from nybble._arguments import check_size
 from nybble.jit.tracing import Function
 from nybble.pytorch.activations import nonlinearity
-from nybble.pytorch.base import Device, InitMethod, LinearBase, check_size, results
+from nybble.pytorch.base import Device, InitMethod, LinearBase, results
 
 Tensor = torch.Tensor
 

@@ -9,8 +9,8 @@ import torch
 
 from nybble._arguments import check_type
 from nybble.errors import NybbleError
+from nybble.pytorch._weight_state import CODES_SUFFIX, load_quantized, save_quantized
 from nybble.pytorch.delayed import DelayedState
-from nybble.pytorch.quantized_weight import CODES_SUFFIX, load_quantized, save_quantized
 from nybble.pytorch.state import LayerState
 from nybble.recipe import Recipe
 

@@ -8,9 +8,9 @@ import torch
 
 from nybble import _core
 from nybble._arguments import check_type, dtype_name
-from nybble.errors import ArgumentError, ShapeError
-from nybble.pytorch._operators import operator
-from nybble.pytorch.state import DTYPE_NAMES
+from nybble.errors import ShapeError
+from nybble.pytorch._dtypes import DTYPE_NAMES, autocast_dtype
+from nybble.pytorch._operators import operator, refuse_second_derivative
 
 Tensor = torch.Tensor
 
@@ -69,8 +69,7 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise ArgumentError("create_graph=True is not supported: a fused norm has no second derivative")
+        refuse_second_derivative("a fused norm")
         _, _, weight_dtype, bias_dtype = ctx.settings
         found = _norm_backward(grad, *ctx.saved_tensors, *ctx.settings)
         return found[0], found[1] if weight_dtype else None, found[-1] if bias_dtype else None, None
@@ -93,10 +92,7 @@ def normalize(
     if x.ndim == 0 or (weight is not None and weight.shape != x.shape[-1:]):
         features = "features" if weight is None else ", ".join(map(str, weight.shape))
         raise ShapeError(f"norm: input has shape {list(x.shape)}, expected [..., {features}]")
-    device_type = "cpu" if x.is_cpu else x.device.type
-    if device_type != "meta" and torch.is_autocast_enabled(device_type):
-        dtype = torch.get_autocast_dtype(device_type)
-    dtype = dtype or x.dtype
+    dtype = autocast_dtype(x) or dtype or x.dtype
     settings = kind, eps, zero_centered_gamma, DTYPE_NAMES.get(dtype) or dtype_name("norm: the result's dtype", dtype)
     if torch.is_grad_enabled():
         return _Normalize.apply(x, weight, bias, settings)  # type: ignore[no-any-return]

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
-from nybble._arguments import check_type
-from nybble.errors import ArgumentError, ArgumentTypeError, ShapeError
-from nybble.pytorch.base import Device, check_size, default_device
+from nybble._arguments import check_eps, check_size, check_type
+from nybble.errors import ArgumentError, ShapeError
+from nybble.pytorch._dtypes import check_floating
+from nybble.pytorch.base import Device, default_device, leave_meta_device
 from nybble.pytorch.module import ExtraStateModule
 from nybble.pytorch.normalize import normalize
 
 Tensor = torch.Tensor
 
 
-def _either(owner: str, **spellings: object) -> object:
+def _either(owner: str, **spellings: object) -> Any:
     """The value of an argument that has a second, older name."""
     given = [value for value in spellings.values() if value is not None]
     if len(given) > 1:
@@ -45,36 +46,28 @@ class _Norm(ExtraStateModule):
         owner = type(self).__name__
         shape = _either(owner, normalized_shape=normalized_shape, hidden_size=hidden_size)
         sizes = shape if isinstance(shape, Iterable) else [shape]
-        self.normalized_shape = tuple(check_size(owner, "normalized_shape", size) for size in sizes)  # type: ignore[arg-type]
+        self.normalized_shape = tuple(check_size(owner, "normalized_shape", size) for size in sizes)
         if not self.normalized_shape:
             raise ArgumentError(f"{owner}: normalized_shape is empty, expected one size or more")
-        check_type("eps", eps, (float, int))
-        if not eps >= 0:
-            raise ArgumentError(f"{owner}: eps is {eps}, expected 0 or more")
-        chosen = _either(owner, dtype=dtype, params_dtype=params_dtype) or torch.get_default_dtype()
-        if not isinstance(chosen, torch.dtype) or not chosen.is_floating_point:
-            raise ArgumentTypeError(f"{owner}: dtype is {chosen}, expected a floating-point type")
-        self.eps = eps
+        dtype = _either(owner, dtype=dtype, params_dtype=params_dtype) or torch.get_default_dtype()
+        check_floating(owner, "dtype", dtype)
+        self.eps = check_eps(owner, eps)
         self.sequence_parallel = sequence_parallel
         self.zero_centered_gamma = bool(zero_centered_gamma)
 
         device = default_device() if device is None else device
         for name in ("weight", "bias") if self._kind == "layer" else ("weight",):
-            self._set_parameter(name, torch.empty(self.normalized_shape, dtype=chosen, device=device), True)
+            parameter = torch.nn.Parameter(torch.empty(self.normalized_shape, dtype=dtype, device=device))
+            if sequence_parallel is not None:
+                vars(parameter)["sequence_parallel"] = sequence_parallel
+            setattr(self, name, parameter)
         if not self.weight.is_meta:
             self.reset_parameters()
 
-    def _set_parameter(self, name: str, values: Tensor, requires_grad: bool) -> None:
-        parameter = torch.nn.Parameter(values, requires_grad)
-        if self.sequence_parallel is not None:
-            parameter.sequence_parallel = self.sequence_parallel  # type: ignore[attr-defined]
-        setattr(self, name, parameter)
-
     def reset_parameters(self, defer_init: bool | None = None) -> None:
         """Initialises the parameters, first creating those on the meta device. With `defer_init` it does nothing."""
-        for name, old in [] if defer_init else list(self.named_parameters(recurse=False)):
-            if old.is_meta:
-                self._set_parameter(name, torch.empty_like(old, device=default_device()), old.requires_grad)
+        for name, _ in [] if defer_init else list(self.named_parameters(recurse=False)):
+            leave_meta_device(self, name)
             with torch.no_grad():
                 getattr(self, name).fill_(1 if name == "weight" and not self.zero_centered_gamma else 0)
 

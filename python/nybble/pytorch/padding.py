@@ -7,18 +7,18 @@ from collections.abc import Sequence
 
 import torch
 
-from nybble._arguments import check_type
+from nybble._arguments import check_size, check_type
 from nybble._plan import plan_for
 from nybble.errors import ArgumentError, ShapeError
 from nybble.pytorch import _routes as routes
 from nybble.pytorch._operators import check_values
 from nybble.pytorch.scope import current_scope
-from nybble.pytorch.tracing import _run_while_tracing, innermost_traced_key
+from nybble.pytorch.tracing import innermost_traced_key, run_while_tracing
 
 Tensor = torch.Tensor
 
 
-@_run_while_tracing
+@run_while_tracing
 def _default_alignment(traced_key: str | None) -> int:
     scope = current_scope.get()
     plan = (scope and scope.plan) if traced_key is None else (plan_for(traced_key) if traced_key else None)
@@ -29,12 +29,9 @@ def _default_alignment(traced_key: str | None) -> int:
 class _Padding(torch.nn.Module):
     def __init__(self, num_gemms: int, align_size: int | None = None) -> None:
         super().__init__()
-        for name, value in (("num_gemms", num_gemms), ("align_size", 1 if align_size is None else align_size)):
-            check_type(name, value, int)
-            if value < 1:
-                raise ArgumentError(f"{type(self).__name__}: {name} is {value}, expected 1 or more")
-        self.num_gemms = num_gemms
-        self.align_size = align_size
+        owner = type(self).__name__
+        self.num_gemms = check_size(owner, "num_gemms", num_gemms, 1)
+        self.align_size = None if align_size is None else check_size(owner, "align_size", align_size, 1)
 
     def _counts(self, m_splits: Sequence[int] | Tensor) -> tuple[list[int], list[int]]:
         """Each expert's rows, without and with padding."""

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 
-import nybble
 from nybble import _core
 from nybble._plan import ROLES, Plan
+from nybble.ops import quantize
 from nybble.pytorch.operands import Layout, Operands, Tokens, dtype_called, matrices_of, rows_of
 
 Tensor = torch.Tensor
@@ -64,7 +64,7 @@ def as_multiplied(matrices: Sequence[Tensor], plan: Plan | None, role: str, dtyp
     if plan is None or plan.backward_override != "dequantized":
         return _as(matrices, dtype)
     return [
-        nybble.quantize(matrix.detach(), plan.schemes[role][0]).dequantize(dtype)
+        quantize(matrix.detach(), plan.schemes[role][0]).dequantize(dtype)
         if is_plain(matrix)
         else matrix.dequantize().to(dtype)
         for matrix in matrices

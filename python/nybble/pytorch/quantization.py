@@ -16,9 +16,14 @@ from nybble.pytorch.contexts import (
     is_mxfp8_available,
     is_nvfp4_available,
 )
-from nybble.pytorch.quantized_weight import _storage, fp8_model_init, quantized_model_init, stores_quantized
+from nybble.pytorch.quantized_weight import (
+    fp8_model_init,
+    preserves_initial_values,
+    quantized_model_init,
+    stores_quantized,
+)
 from nybble.pytorch.scope import current_scope
-from nybble.pytorch.tracing import _run_while_tracing, innermost_traced_key
+from nybble.pytorch.tracing import innermost_traced_key, run_while_tracing
 from nybble.recipe import DelayedScaling, Format, Recipe
 
 __all__ = [
@@ -64,7 +69,7 @@ class _InnermostScope:
 _innermost = _InnermostScope()
 
 
-@_run_while_tracing
+@run_while_tracing
 def _quantizes(key: str) -> bool:
     return bool(key) and plan_for(key).quantizes
 
@@ -107,8 +112,7 @@ class FP8GlobalStateManager:
     @classmethod
     def with_high_precision_init_val(cls) -> bool:
         """Whether that context preserves the weights' first values."""
-        storage = _storage.get()
-        return storage is not None and storage.preserves_initial
+        return preserves_initial_values()
 
     @classmethod
     def reset(cls) -> None:

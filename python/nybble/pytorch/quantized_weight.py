@@ -1,19 +1,4 @@
-"""Parameters that are stored quantized: `te.quantized_model_init`, and all that a layer needs to support it.
-
-A layer:
-
-- passes each new matrix through `matrix_parameter`, and fills it by `initialise`. To leave the meta device it takes
-  `torch.nn.Parameter(torch.empty_like(weight, device=device))`, which stays quantized.
-- where `isinstance(weight, QuantizedTensor)` and a recipe is in force, calls `stand_in, codes, key = parts_of(weight)`,
-  eagerly or under `torch.compile`. All three are plain, so an operator takes them. `stand_in` goes where the weight
-  went: it has the shape and dtype and no values, and its gradient reaches the weight. Without a recipe the weight
-  goes to `F.linear` as it is.
-- gets the two buffers that `_core.quantize_weight` would give from `gemm_buffer(plan, codes, key, shape, columnwise)`.
-  The row-wise one is `codes` itself on a CPU. No column-wise copy is stored, so save `codes` for the backward pass and
-  ask for it there. There is no weight amax to record under delayed scaling, and nothing to cache.
-- calls `save_quantized` after `Module._save_to_state_dict`, and `load_quantized` before `_load_from_state_dict`.
-  Keys that end in `CODES_SUFFIX` are no part of a plain model's `state_dict`.
-"""
+"""Parameters that are stored quantized: `te.quantized_model_init`, and how a layer fills and multiplies them."""
 
 from __future__ import annotations
 
@@ -35,7 +20,6 @@ from nybble.recipe import DelayedScaling, Float8CurrentScaling, Recipe
 __all__ = ["QuantizedTensor", "fp8_model_init", "quantized_model_init"]
 
 Tensor = torch.Tensor
-CODES_SUFFIX = ".codes"
 
 
 class _Storage(NamedTuple):
@@ -85,6 +69,12 @@ def stores_quantized() -> bool:
     return _storage.get() is not None
 
 
+def preserves_initial_values() -> bool:
+    """Whether that context has `preserve_high_precision_init_val`."""
+    storage = _storage.get()
+    return storage is not None and storage.preserves_initial
+
+
 def matrix_parameter(values: Tensor) -> torch.nn.Parameter:
     """`values` as a parameter: quantized inside `quantized_model_init`, and else as they are."""
     storage = _storage.get()
@@ -128,7 +118,7 @@ class _StandIn(torch.autograd.Function):
 
 
 def parts_of(weight: QuantizedTensor) -> tuple[Tensor, Tensor, str]:
-    """A stand-in that passes its gradient to `weight`, the stored buffer, and the key of its scheme."""
+    """For an operator: a stand-in that passes its gradient to `weight`, the stored buffer, and its scheme's key."""
     if not weight.is_whole:
         raise ArgumentError("weight is a view of part of a QuantizedTensor, expected the whole of one")
     codes = weight.codes
@@ -148,44 +138,3 @@ def gemm_buffer(plan: Plan, codes: Tensor, key: str, shape: Sequence[int], colum
             "give autocast the recipe that quantized_model_init had"
         )
     return _core.stored_gemm_copy(codes, rowwise.native, shape, wanted.native, columnwise)  # type: ignore[no-any-return]
-
-
-def _quantized_parameters(module: torch.nn.Module) -> list[tuple[str, QuantizedTensor]]:
-    parameters: dict[str, Any] = module._parameters
-    return [(name, value) for name, value in parameters.items() if isinstance(value, QuantizedTensor)]
-
-
-def save_quantized(module: torch.nn.Module, destination: dict[str, Any], prefix: str) -> None:
-    """Adds `<name>.codes` for each quantized parameter.
-
-    A format that holds only plain tensors keeps the parameter's values, which need not round to the same codes again.
-    """
-    for name, weight in _quantized_parameters(module):
-        if (saved := destination[prefix + name]) is not weight:
-            saved._in_state_dict = True
-        destination[prefix + name + CODES_SUFFIX] = weight.codes
-
-
-def load_quantized(module: torch.nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
-    """Takes the keys that `save_quantized` adds, and puts each quantized parameter's entry in that parameter's form."""
-    codes = {name: state_dict.pop(prefix + name + CODES_SUFFIX, None) for name in module._parameters}
-    for name, weight in _quantized_parameters(module):
-        values = state_dict.get(prefix + name)
-        if not isinstance(values, Tensor) or values.shape != weight.shape:
-            continue  # PyTorch reports it
-        if not (isinstance(values, QuantizedTensor) and values.scheme_key == weight.scheme_key):
-            state_dict[prefix + name] = _restored(weight, values.detach(), codes[name])
-
-
-def _restored(like: QuantizedTensor, values: Tensor, codes: Any) -> QuantizedTensor:
-    """The values decide. `codes` count only if they agree, and then tell whether the values are a master copy."""
-    store = Store.zeros(like.scheme_key, like.shape, like.dtype, values.device)
-    restored = QuantizedTensor(store).quantize_(values)
-    if not isinstance(codes, Tensor) or (codes.shape, codes.dtype) != (store.codes.shape, torch.uint8) or codes.is_meta:
-        return restored
-    saved = Store(codes.to(values.device, copy=True), store.key, store.shape, store.dtype)
-    if values.dtype == store.dtype and torch.equal(saved.values(), values):
-        return QuantizedTensor(saved)
-    if values.dtype == store.dtype and torch.equal(saved.codes, store.codes):
-        store.master = values.clone(memory_format=torch.contiguous_format)
-    return restored

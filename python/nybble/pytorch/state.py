@@ -21,7 +21,6 @@ from nybble.pytorch.weight_cache import WeightCache
 from nybble.pytorch.weight_gradients import WeightGradients
 
 Tensor = torch.Tensor
-DTYPE_NAMES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 
 _states: weakref.WeakValueDictionary[int, LayerState] = weakref.WeakValueDictionary()
 

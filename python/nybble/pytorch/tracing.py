@@ -26,7 +26,7 @@ def only_inlined(function: FunctionT) -> FunctionT:
     return function
 
 
-def _run_while_tracing(function: FunctionT) -> FunctionT:
+def run_while_tracing(function: FunctionT) -> FunctionT:
     """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
@@ -38,24 +38,24 @@ def _keys() -> list[str]:
     return _keys_by_trace.setdefault(InstructionTranslator.current_tx(), [])
 
 
-@_run_while_tracing
+@run_while_tracing
 def enter_traced(key: str) -> None:
     """`key` is that of a plan, or "" for a disabled context."""
     _keys().append(key)
 
 
-@_run_while_tracing
+@run_while_tracing
 def exit_traced() -> None:
     if not _keys():
         raise NybbleError("under torch.compile, te.autocast must be entered and left by one `with` statement")
     _keys().pop()
 
 
-@_run_while_tracing
+@run_while_tracing
 def innermost_traced_key() -> str | None:
     return _keys()[-1] if _keys() else None
 
 
-@_run_while_tracing
+@run_while_tracing
 def quantizes_backward(key: str) -> bool:
     return bool(key) and plan_for(key).quantizes_backward

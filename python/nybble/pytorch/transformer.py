@@ -8,18 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from nybble._arguments import check_type
+from nybble._arguments import check_choice, check_probability, check_type
 from nybble.errors import ArgumentError
 from nybble.jit.tracing import Function
+from nybble.pytorch._dtypes import autocast_dtype
 from nybble.pytorch.attention import InferenceParams, MultiheadAttention
-from nybble.pytorch.attention._common import (
-    CompositeLayer,
-    autocast_dtype,
-    check_choice,
-    check_hints,
-    check_probability,
-    dropout_mask,
-)
+from nybble.pytorch.attention._common import CompositeLayer, check_hints, dropout_mask
 from nybble.pytorch.attention._masks import Mask, Window
 from nybble.pytorch.attention.multi_head import NORMS, Angles
 from nybble.pytorch.base import Device, InitMethod

@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
+from nybble._arguments import check_size
 from nybble.errors import ArgumentError
+from nybble.pytorch.base import DEFAULT_DEVIATION
 from nybble.pytorch.contexts import is_bf16_available
 
 __all__ = [
@@ -38,14 +40,13 @@ def init_method_normal(sigma: float) -> Callable[[Tensor], Tensor]:
 
 def scaled_init_method_normal(sigma: float, num_layers: int) -> Callable[[Tensor], Tensor]:
     """`init_method_normal(sigma / sqrt(2 * num_layers))`, for the matrices that write to the residual stream."""
-    if not num_layers >= 1:
-        raise ArgumentError(f"scaled_init_method_normal: num_layers is {num_layers}, expected 1 or more")
+    check_size("scaled_init_method_normal", "num_layers", num_layers, 1)
     return init_method_normal(sigma / math.sqrt(2 * num_layers))
 
 
 def get_default_init_method() -> Callable[[Tensor], Tensor]:
     """What `init_method=None` means to a layer."""
-    return init_method_normal(0.023)
+    return init_method_normal(DEFAULT_DEVIATION)
 
 
 def attention_mask_func(attention_scores: Tensor, attention_mask: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import ClassVar
 import torch
 
 from nybble._arguments import check_type
+from nybble.pytorch._dtypes import autocast_dtype
 from nybble.pytorch.module import ExtraStateModule
 
 Tensor = torch.Tensor
@@ -32,6 +33,6 @@ class FusedOperation(FusibleOperation):
 def as_weights_type(x: Tensor, weight: Tensor) -> Tensor:
     """An operation computes in the dtype of its weight, unless `torch.autocast` chooses another."""
     check_type("input", x, Tensor)
-    if x.dtype == weight.dtype or (not x.is_meta and torch.is_autocast_enabled(x.device.type)):
+    if x.dtype == weight.dtype or autocast_dtype(x) is not None:
         return x
     return x.to(weight.dtype) if x.is_floating_point() else x

@@ -6,6 +6,7 @@ import torch
 
 from nybble._arguments import check_type
 from nybble.errors import ArgumentError, ShapeError
+from nybble.pytorch._dtypes import autocast_dtype
 from nybble.pytorch.activations import ACTIVATIONS, Nonlinearity, activate, nonlinearity
 from nybble.pytorch.ops._base import BasicOperation
 
@@ -28,9 +29,8 @@ class Activation(BasicOperation):
                     f"multiple of twice glu_interleave_size, {run}"
                 )
             input = input.unflatten(-1, (input.shape[-1] // (2 * run), 2, run)).transpose(-3, -2).flatten(-3)
-        if not input.is_meta and torch.is_autocast_enabled(input.device.type):
-            input = input.to(torch.get_autocast_dtype(input.device.type))
-        return activate(input, self.function)
+        dtype = autocast_dtype(input)
+        return activate(input if dtype is None else input.to(dtype), self.function)
 
 
 class GELU(Activation):

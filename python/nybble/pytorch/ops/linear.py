@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from nybble._arguments import check_type, refuse_unless
+from nybble._arguments import check_size, check_type, refuse_unless
 from nybble.errors import ArgumentError, ShapeError
 from nybble.pytorch import grouped_linear
-from nybble.pytorch.base import Device, LinearBase, check_size, default_device
+from nybble.pytorch.base import Device, LinearBase, default_device, leave_meta_device
 from nybble.pytorch.ops._base import BasicOperation, FusedOperation, as_weights_type
 from nybble.pytorch.parallel.split import Ranks, check_mode, mark_parallel
 
@@ -94,10 +94,7 @@ class Bias(BasicOperation):
 
     def reset_parameters(self) -> None:
         """Zeroes the bias, first creating it if it is on the meta device."""
-        if self.bias.is_meta:
-            old = self.bias
-            self.bias = torch.nn.Parameter(torch.empty_like(old, device=default_device()), old.requires_grad)
-            vars(self.bias).update(vars(old))
+        leave_meta_device(self, "bias")
         torch.nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:

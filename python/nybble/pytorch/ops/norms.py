@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from nybble._arguments import check_type
-from nybble.errors import ArgumentError
+from nybble._arguments import check_eps
 from nybble.pytorch import norms
 from nybble.pytorch.normalize import normalize
 from nybble.pytorch.ops._base import BasicOperation, as_weights_type
@@ -38,10 +37,7 @@ class L2Normalization(BasicOperation):
         self, *, eps: float = 1e-6, seq_length: int | None = None, micro_batch_size: int | None = None
     ) -> None:
         super().__init__()
-        check_type("eps", eps, (float, int))
-        if not eps >= 0:
-            raise ArgumentError(f"L2Normalization: eps is {eps}, expected 0 or more")
-        self.eps = eps
+        self.eps = check_eps("L2Normalization", eps)
 
     def forward(self, input: Tensor) -> Tensor:
         return normalize(input, kind="l2", eps=float(self.eps))

@@ -7,12 +7,10 @@ from typing import Any
 
 import torch
 
-import nybble
-from nybble._arguments import check_type
+from nybble._arguments import check_probability, check_type
 from nybble._plan import plan_for
-from nybble.errors import ArgumentError
-from nybble.pytorch import _autograd_state as autograd
-from nybble.pytorch._operators import operator
+from nybble.ops import quantize
+from nybble.pytorch._operators import is_traced, operator
 from nybble.pytorch.operands import as_matrix
 from nybble.pytorch.ops._base import BasicOperation
 from nybble.pytorch.state import LayerState
@@ -82,10 +80,7 @@ class Dropout(BasicOperation):
 
     def __init__(self, p: float) -> None:
         super().__init__()
-        check_type("p", p, (float, int))
-        if not 0 <= p <= 1:
-            raise ArgumentError(f"Dropout: p is {p}, expected a probability from 0 to 1")
-        self.dropout_probability = p
+        self.dropout_probability = check_probability("p", p)
 
     def forward(self, input: Tensor) -> Tensor:
         return torch.nn.functional.dropout(input, self.dropout_probability, self.training)
@@ -97,7 +92,7 @@ def _rounded(x: Tensor, key: str, role: str) -> Tensor:
     plan = plan_for(key)
     if not {"input": plan.quantizes, "gradient": plan.quantizes_backward}.get(role):
         return x.clone(memory_format=torch.contiguous_format)
-    values: Tensor = nybble.quantize(as_matrix(x.detach()), plan.schemes[role][0]).dequantize(x.dtype)
+    values: Tensor = quantize(as_matrix(x.detach()), plan.schemes[role][0]).dequantize(x.dtype)
     return values.view(x.shape).detach()
 
 
@@ -126,7 +121,7 @@ class Quantize(BasicOperation):
 
     def forward(self, input: Tensor) -> Tensor:
         check_type("input", input, Tensor)
-        if torch.compiler.is_compiling() or autograd.dispatch_mode_count():
+        if is_traced(input):
             key = self._state.traced_key()
         else:
             call = self._state.begin(self._state.handle.device, False, False)

@@ -11,6 +11,7 @@
 #include "nybble/fit.h"
 #include "nybble/function.h"
 #include "nybble/gemm.h"
+#include "nybble/heartbeat.h"
 #include "nybble/jit.h"
 #include "nybble/linear.h"
 #include "nybble/matmul.h"

@@ -1,11 +1,15 @@
 #include "call.h"
 
+#include <unistd.h>
+
 #include <array>
 
 namespace nybble::python {
 namespace {
 
 using namespace nb::literals;
+
+unsigned long main_thread = 0;
 
 nb::handle torch_dtype(DType dtype) {
   static std::array<nb::handle, 4> dtypes;  // guarded by the interpreter's lock, which an import may release
@@ -17,6 +21,31 @@ nb::handle torch_dtype(DType dtype) {
 }
 
 }  // namespace
+
+Unlocked::~Unlocked() {
+  try {
+    PyEval_RestoreThread(state_);
+  } catch (...) {
+    // An exiting interpreter ends daemon threads by unwinding them, which a destructor cannot pass on. So wait for the
+    // process to end, as Python itself does from 3.14 on.
+    for (;;) {
+      pause();
+    }
+  }
+}
+
+void find_main_thread() {
+  main_thread = nb::cast<unsigned long>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
+}
+
+void run_signal_handlers() {
+  if (PyThread_get_thread_ident() == main_thread) {
+    const nb::gil_scoped_acquire held;
+    if (PyErr_CheckSignals() != 0) {
+      throw nb::python_error();
+    }
+  }
+}
 
 Call::Call(const Array& lead) : lead_(lead), context_{.device = lead.view().device} {
   if (context_.device.type != Device::Type::kCpu) {

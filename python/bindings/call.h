@@ -9,6 +9,23 @@
 
 namespace nybble::python {
 
+/// Lets other Python threads run. Unlike `nb::gil_scoped_release`, it does not abort a process that exits meanwhile.
+class Unlocked {
+ public:
+  Unlocked() : state_(PyEval_SaveThread()) {}
+  Unlocked(const Unlocked&) = delete;
+  Unlocked& operator=(const Unlocked&) = delete;
+  ~Unlocked();
+
+ private:
+  PyThreadState* state_;
+};
+
+/// A heartbeat: runs Python's signal handlers and throws what they raise. Any thread may call it, locked or not.
+void run_signal_handlers();
+/// Tells that which thread Python runs them on.
+void find_main_thread();
+
 class Call final : private std::pmr::memory_resource {
  public:
   explicit Call(const Array& lead);
@@ -19,7 +36,7 @@ class Call final : private std::pmr::memory_resource {
   /// Runs `work(context)`. Other Python threads go on meanwhile, unless it only queues work for a GPU.
   template <class Work>
   auto run(const Work& work) {
-    std::optional<nb::gil_scoped_release> released;
+    std::optional<Unlocked> released;
     if (context_.device.type == Device::Type::kCpu) {
       released.emplace();
     }

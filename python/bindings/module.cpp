@@ -1,4 +1,5 @@
 #include "bindings.h"
+#include "nybble/heartbeat.h"
 
 namespace nb = nanobind;
 
@@ -6,6 +7,8 @@ NB_MODULE(_core, module) {
   using namespace nybble::python;
   module.attr("__version__") = NYBBLE_VERSION;
   nb::set_leak_warnings(false);  // PyTorch never frees its operator registry, which reaches our cached schemes
+  find_main_thread();
+  nybble::cpu::set_heartbeat(run_signal_handlers);
 
   // The classes are defined in Python, so that Python code raises the same ones.
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {

@@ -40,15 +40,10 @@ nb::tuple bench(std::string_view json, int gpu, const std::optional<std::vector<
   const GemmProblem problem = GemmProblem::from_json(json);
   cuda::StreamAllocator allocator(gpu, nullptr);
   const Context ctx = problem.device == Device::Type::kCpu ? Context{} : allocator.context();
-  const tuning::BenchOptions options{seconds, rotating_bytes, [] {
-                                       const nb::gil_scoped_acquire held;
-                                       if (PyErr_CheckSignals() != 0) {
-                                         throw nb::python_error();
-                                       }
-                                     }};
+  const tuning::BenchOptions options{seconds, rotating_bytes, run_signal_handlers};
   tuning::BenchResult result;
   {
-    const nb::gil_scoped_release released;
+    const Unlocked unlocked;
     result = solutions ? tuning::bench(ctx, problem, *solutions, options) : tuning::tune(ctx, problem, options);
   }
   nb::list timings;

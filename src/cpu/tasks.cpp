@@ -1,9 +1,9 @@
 #include "core/tasks.h"
 
-#include <mutex>
 #include <numeric>
 #include <vector>
 
+#include "cpu/interruption.h"
 #include "cpu/parallel.h"
 
 namespace nybble::cpu {
@@ -16,8 +16,9 @@ void run_tasks(const Context& ctx, std::span<const double> multiply_adds, const 
   // A caller's allocator need not be safe for threads.
   const int threads = ctx.allocator == nullptr ? threads_for(ctx, total / kMultiplyAddsPerCycle) : 1;
 
+  Interruption interruption(total / kMultiplyAddsPerCycle);
   std::vector<std::size_t> small;
-  for (std::size_t i = 0; i < multiply_adds.size(); ++i) {
+  for (std::size_t i = 0; i < multiply_adds.size() && !interruption.is_requested(); ++i) {
     if (threads > 1 && multiply_adds[i] * 4 * threads <= total) {
       small.push_back(i);
     } else {
@@ -28,19 +29,16 @@ void run_tasks(const Context& ctx, std::span<const double> multiply_adds, const 
 
   Context alone = ctx;
   alone.threads = 1;
-  std::mutex mutex;
-  std::exception_ptr failure;
   parallel_for(threads, std::ssize(small), [&](Index i, int /*thread*/) {
     try {
-      task(alone, small[i], small[i] + 1);
+      if (!interruption.is_requested()) {
+        task(alone, small[i], small[i] + 1);
+      }
     } catch (...) {
-      const std::scoped_lock lock(mutex);
-      failure = std::current_exception();
+      interruption.request();
     }
   });
-  if (failure) {
-    std::rethrow_exception(failure);
-  }
+  interruption.rethrow();
 }
 
 // Reading in order streams at the memory's full speed, whereas packing a matrix waits for each short row.

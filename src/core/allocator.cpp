@@ -1,10 +1,12 @@
 #include <pthread.h>
 #include <sys/mman.h>
 
+#include <array>
 #include <bit>
-#include <deque>
+#include <cstdio>
 #include <mutex>
 #include <new>
+#include <vector>
 
 #include "core/arithmetic.h"
 #include "nybble/context.h"
@@ -12,20 +14,37 @@
 namespace nybble {
 namespace {
 
+#ifdef NYBBLE_SANITIZED
+constexpr std::size_t kSmallestCached = SIZE_MAX;  // AddressSanitizer guards only what malloc gives
+#else
 constexpr std::size_t kSmallestCached = std::size_t{128} << 10;  // malloc itself reuses anything smaller
+#endif
 constexpr std::size_t kHugePage = std::size_t{2} << 20;
 constexpr std::size_t kCacheLimit = std::size_t{256} << 20;
+
+/// Names the size, and needs no memory to do so.
+class OutOfMemory final : public std::bad_alloc {
+ public:
+  explicit OutOfMemory(std::size_t bytes) {
+    static_cast<void>(std::snprintf(message_.data(), message_.size(), "cannot allocate %zu bytes", bytes));
+  }
+  [[nodiscard]] const char* what() const noexcept override { return message_.data(); }
+
+ private:
+  std::array<char, 48> message_{};
+};
 
 // Eight sizes to each doubling, so that a block serves requests near its own when token counts vary.
 std::size_t size_class(std::size_t bytes) {
   return round_up(static_cast<Index>(bytes), static_cast<Index>(std::bit_floor(bytes) / 8));
 }
 
+/// Null if the system has no such block.
 void* map_block(std::size_t bytes) {
   const std::size_t slack = bytes >= kHugePage ? kHugePage : 0;
   void* mapping = mmap(nullptr, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping == MAP_FAILED) {
-    throw std::bad_alloc();
+    return nullptr;
   }
   if (slack == 0) {
     return mapping;
@@ -44,6 +63,8 @@ void* map_block(std::size_t bytes) {
 
 class CachingAllocator final : public std::pmr::memory_resource {
  public:
+  CachingAllocator() { oldest_first_.reserve(kCacheLimit / kSmallestCached + 1); }  // so freeing never allocates
+
   std::mutex mutex;
 
  private:
@@ -53,16 +74,27 @@ class CachingAllocator final : public std::pmr::memory_resource {
   };
 
   void* do_allocate(std::size_t bytes, std::size_t alignment) override {
+    for (int attempt = 0; attempt < 2; ++attempt) {
+      if (void* data = try_allocate(bytes, alignment)) {
+        return data;
+      }
+      const std::scoped_lock lock(mutex);
+      trim_to(0);
+    }
+    throw OutOfMemory(bytes);
+  }
+
+  void* try_allocate(std::size_t bytes, std::size_t alignment) {
     if (bytes < kSmallestCached) {
-      return ::operator new(bytes, std::align_val_t{alignment});
+      return ::operator new(bytes, std::align_val_t{alignment}, std::nothrow);
     }
     bytes = size_class(bytes);
     {
       const std::scoped_lock lock(mutex);
-      const auto found = std::ranges::find(newest_first_, bytes, &FreeBlock::bytes);
-      if (found != newest_first_.end()) {
+      const auto found = std::ranges::find(oldest_first_.rbegin(), oldest_first_.rend(), bytes, &FreeBlock::bytes);
+      if (found != oldest_first_.rend()) {
         void* data = found->data;
-        newest_first_.erase(found);
+        oldest_first_.erase(std::next(found).base());
         cached_bytes_ -= bytes;
         return data;
       }
@@ -81,16 +113,23 @@ class CachingAllocator final : public std::pmr::memory_resource {
       return;
     }
     const std::scoped_lock lock(mutex);
-    newest_first_.push_front({data, bytes});
-    for (cached_bytes_ += bytes; cached_bytes_ > kCacheLimit; newest_first_.pop_back()) {
-      munmap(newest_first_.back().data, newest_first_.back().bytes);
-      cached_bytes_ -= newest_first_.back().bytes;
+    oldest_first_.push_back({data, bytes});
+    cached_bytes_ += bytes;
+    trim_to(kCacheLimit);
+  }
+
+  void trim_to(std::size_t limit) {
+    auto kept = oldest_first_.begin();
+    for (; cached_bytes_ > limit; ++kept) {
+      munmap(kept->data, kept->bytes);
+      cached_bytes_ -= kept->bytes;
     }
+    oldest_first_.erase(oldest_first_.begin(), kept);
   }
 
   [[nodiscard]] bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
 
-  std::deque<FreeBlock> newest_first_;
+  std::vector<FreeBlock> oldest_first_;
   std::size_t cached_bytes_ = 0;
 };
 

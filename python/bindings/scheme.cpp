@@ -9,14 +9,19 @@ namespace {
 using namespace nb::literals;
 using BlockPair = std::pair<int, int>;
 
+std::optional<Format> parse_scale_format(std::string_view name) {
+  std::vector choices(names<Format>().begin(), names<Format>().end());
+  choices.emplace_back("float32");
+  const std::size_t index = find_name("scale_format", name, choices);
+  return index + 1 < choices.size() ? std::optional(static_cast<Format>(index)) : std::nullopt;
+}
+
 void construct(Scheme* self, std::string_view format, BlockPair block, std::string_view scale_format,
                std::string_view rule, std::string_view global_scope, float scale_max, float amax_floor,
                std::string_view rounding, bool hadamard, std::string_view four_over_six) {
   const Scheme scheme{.format = parse<Format>("format", format),
                       .block = {block.first, block.second},
-                      .scale_format = scale_format == "float32"
-                                          ? std::nullopt
-                                          : std::optional(parse<Format>("scale_format", scale_format)),
+                      .scale_format = parse_scale_format(scale_format),
                       .rule = parse<ScaleRule>("rule", rule),
                       .global_scope = parse<GlobalScope>("global_scope", global_scope),
                       .scale_max = scale_max,

@@ -132,7 +132,7 @@ void read(const std::string& name, const Json& json, T& value) {
       }
     }
     expect(json.is_object(), name, json, "an object");
-    const Json known = object_of(T{});
+    static const Json known = object_of(T{});
     for (const auto& field : json.items()) {
       if (!known.contains(field.key())) {
         throw ValueError("", name, " has the unknown field '", field.key(), "'");
@@ -209,7 +209,7 @@ StoredRecord parse_record(std::string_view line) {
   read("solution", field_of(json, "solution"), stored.record.solution);
   read("device", field_of(json, "device"), stored.device);
   const Json microseconds = json.value("microseconds", Json(0));
-  expect(microseconds.is_number(), "microseconds", microseconds, "a number");
+  expect(microseconds.is_number() && microseconds >= 0 && microseconds < 1e15, "microseconds", microseconds, "a time");
   stored.record.seconds = microseconds.get<double>() / 1e6;
   return stored;
 }

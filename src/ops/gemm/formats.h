@@ -20,7 +20,11 @@ tuning::LoggedProblem parse_logged(std::string_view line);
 struct ProblemHash {
   std::size_t operator()(const tuning::GemmProblem& problem) const {
     constexpr std::size_t kOdd = 0x9E3779B97F4A7C15;
-    return ((problem.m * kOdd + problem.n) * kOdd + problem.k) * kOdd + problem.batch;
+    std::size_t hash = 0;
+    for (const auto size : {problem.m, problem.n, problem.k, problem.batch, problem.groups}) {
+      hash = hash * kOdd + size;
+    }
+    return hash * kOdd + problem.threads;
   }
 };
 

@@ -1,8 +1,10 @@
 #include "ops/gemm/records.h"
 
+#include <pthread.h>
+
+#include <atomic>
 #include <iostream>
 #include <mutex>
-#include <shared_mutex>
 #include <unordered_map>
 
 #include "nybble/cpu.h"
@@ -20,18 +22,11 @@ using tuning::Record;
 class Table {
  public:
   void add(const StoredRecord& stored, Origin origin, std::string reason) {
-    auto choice = std::make_shared<Choice>(Choice{Solution::parse(stored.record.solution), origin, std::move(reason)});
-    const std::scoped_lock lock(mutex_);
-    choices_[stored.record.problem][stored.device] = std::move(choice);
-  }
-
-  void clear() {
-    const std::scoped_lock lock(mutex_);
-    choices_.clear();
+    choices_[stored.record.problem][stored.device] =
+        std::make_shared<Choice>(Choice{Solution::parse(stored.record.solution), origin, std::move(reason)});
   }
 
   [[nodiscard]] std::shared_ptr<const Choice> find(const Context& ctx, const GemmProblem& problem) const {
-    const std::shared_lock lock(mutex_);
     const auto by_device = choices_.find(problem);
     if (by_device == choices_.end()) {
       return nullptr;
@@ -41,9 +36,42 @@ class Table {
   }
 
  private:
-  mutable std::shared_mutex mutex_;
   std::unordered_map<GemmProblem, std::unordered_map<std::string, std::shared_ptr<const Choice>>, ProblemHash> choices_;
 };
+
+/// The table that changes while other threads multiply.
+class UsersTable {
+ public:
+  void add(const StoredRecord& stored, std::string reason) {
+    const std::scoped_lock lock(mutex);
+    table_.add(stored, Origin::kTuned, std::move(reason));
+    is_empty_ = false;
+  }
+
+  void clear() {
+    const std::scoped_lock lock(mutex);
+    table_ = {};
+    is_empty_ = true;
+  }
+
+  [[nodiscard]] std::shared_ptr<const Choice> find(const Context& ctx, const GemmProblem& problem) {
+    if (is_empty_) {
+      return nullptr;
+    }
+    const std::scoped_lock lock(mutex);
+    return table_.find(ctx, problem);
+  }
+
+  inline static std::mutex mutex;
+
+ private:
+  Table table_;
+  std::atomic<bool> is_empty_ = true;
+};
+
+// A child must not inherit the lock from a thread that it does not have.
+[[maybe_unused]] const int kForkHandlers = pthread_atfork(
+    [] { UsersTable::mutex.lock(); }, [] { UsersTable::mutex.unlock(); }, [] { UsersTable::mutex.unlock(); });
 
 /// A record that names no threads is for the default.
 void complete_and_check(StoredRecord& stored) {
@@ -65,7 +93,7 @@ void complete_and_check(StoredRecord& stored) {
 }
 
 /// Adds them to `table`, if there is one.
-tuning::Lines<Record> read_into(Table* table, const std::filesystem::path& path) {
+tuning::Lines<Record> read_into(UsersTable* table, const std::filesystem::path& path) {
   tuning::Lines<Record> lines;
   std::vector<std::pair<StoredRecord, std::string>> usable;
   lines.warnings = for_each_line(path, [&](std::string_view line, const std::string& place) {
@@ -76,16 +104,16 @@ tuning::Lines<Record> read_into(Table* table, const std::filesystem::path& path)
   for (const auto& [stored, place] : usable) {
     lines.entries.push_back(stored.record);
     if (table != nullptr) {
-      table->add(stored, Origin::kTuned, "it is the record at " + place);
+      table->add(stored, "it is the record at " + place);
     }
   }
   return lines;
 }
 
 // The tables are never destroyed, because other threads may multiply while the process exits.
-Table& users_records() {
-  static Table* const table = [] {
-    auto* made = new Table;
+UsersTable& users_records() {
+  static UsersTable* const table = [] {
+    auto* made = new UsersTable;
     const char* path = std::getenv("NYBBLE_TUNING_FILE");  // NOLINT(concurrency-mt-unsafe): read once
     std::vector<std::string> warnings;
     try {

@@ -58,14 +58,21 @@ fs::path resolved(const fs::path& path) {
 }
 
 std::string read_text(const fs::path& path) {
+  const auto check_size = [&](std::size_t bytes) {
+    if (bytes > kLargestFile) {
+      throw ValueError("cannot read ", path, ": it is larger than ", kLargestFile >> 20, " MiB");
+    }
+  };
   const File file(path, O_RDONLY);
+  if (struct stat status = {}; file.descriptor() >= 0 && fstat(file.descriptor(), &status) == 0) {
+    check_size(status.st_size);
+  }
   std::string text;
   std::array<char, 65536> buffer{};
   ssize_t count = file.descriptor() < 0 ? -1 : 1;
   while (count > 0 && (count = read(file.descriptor(), buffer.data(), buffer.size())) > 0) {
-    if (text.append(buffer.data(), count).size() > kLargestFile) {
-      throw ValueError("cannot read ", path, ": it is larger than ", kLargestFile >> 20, " MiB");
-    }
+    check_size(text.size() + count);  // a pipe has no size
+    text.append(buffer.data(), count);
   }
   if (count < 0) {
     fail("read", path);

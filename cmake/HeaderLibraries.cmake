@@ -1,7 +1,7 @@
 # Provides the headers of a library as nybble_<name>. Nothing is linked.
 # In order: the copy cached in .deps/, an installed package, conda-forge's package, the upstream archive.
 function(nybble_header_library name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "VERSION;OLDEST;FOLDER;PACKAGE;TARGET;CONDA;URL;INCLUDE" "")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "VERSION;OLDEST;FOLDER;PACKAGE;TARGET;CONDA;URL;SHA256;INCLUDE" "")
   set(cache "${PROJECT_SOURCE_DIR}/.deps/${name}-${arg_VERSION}")
   set(headers "${cache}")
   if(NOT EXISTS "${cache}")
@@ -19,7 +19,7 @@ function(nybble_header_library name)
       set(fetched "${prefix}/include/${arg_FOLDER}")
       if(NOT EXISTS "${fetched}")
         include(FetchContent)
-        FetchContent_Declare(${name} URL "${arg_URL}" DOWNLOAD_EXTRACT_TIMESTAMP ON
+        FetchContent_Declare(${name} URL "${arg_URL}" URL_HASH SHA256=${arg_SHA256} DOWNLOAD_EXTRACT_TIMESTAMP ON
                              SOURCE_SUBDIR headers-only)  # has no CMakeLists.txt, so nothing is built
         FetchContent_MakeAvailable(${name})
         set(fetched "${${name}_SOURCE_DIR}/${arg_INCLUDE}/${arg_FOLDER}")
@@ -35,7 +35,9 @@ function(nybble_header_library name)
 endfunction()
 
 nybble_header_library(highway VERSION 1.4.0 OLDEST 1.2 FOLDER hwy PACKAGE hwy TARGET hwy::hwy CONDA libhwy INCLUDE .
-  URL https://github.com/google/highway/archive/refs/tags/1.4.0.tar.gz)
+  URL https://github.com/google/highway/archive/refs/tags/1.4.0.tar.gz
+  SHA256 e72241ac9524bb653ae52ced768b508045d4438726a303f10181a38f764a453c)
 nybble_header_library(json VERSION 3.12.0 OLDEST 3.11 FOLDER nlohmann PACKAGE nlohmann_json
   TARGET nlohmann_json::nlohmann_json CONDA nlohmann_json INCLUDE include
-  URL https://github.com/nlohmann/json/releases/download/v3.12.0/json.tar.xz)
+  URL https://github.com/nlohmann/json/archive/v3.12.0.tar.gz
+  SHA256 4b92eb0c06d10683f7447ce9406cb97cd4b453be18d7279320f7b2f025c10187)

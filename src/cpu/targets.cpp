@@ -7,6 +7,10 @@
 #include "nybble/cpu.h"
 #include "nybble/names.h"
 
+#if __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__) || defined(__RECIPROCAL_MATH__)
+#error "-ffast-math, -Ofast and their parts would change nybble's bits and hide NaNs: take them out of CXXFLAGS"
+#endif
+
 namespace nybble::cpu {
 namespace {
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from nybble._arguments import check_size as check_size
 from nybble.errors import ArgumentError, ArgumentTypeError
 from nybble.pytorch import fp8_meta
 from nybble.pytorch._dtypes import check_floating
+from nybble.pytorch._generators import borrowed_generator
 from nybble.pytorch.function import Norm, linear
 from nybble.pytorch.module import ExtraStateModule, QuantizingModule
 from nybble.pytorch.normalize import KINDS, normalize
@@ -165,7 +166,7 @@ class TransformerEngineBaseModule(QuantizingModule, ExtraStateModule):
             if isinstance(initial, float):
                 torch.nn.init.constant_(getattr(self, name), initial)
             else:
-                with self._forked_random_state():
+                with self._random_state_of(name):
                     initialise(getattr(self, name), initial)
         if self._partitions:
             self._mark_parameters()
@@ -173,6 +174,24 @@ class TransformerEngineBaseModule(QuantizingModule, ExtraStateModule):
             self._nybble_states[prefix] = LayerState(None, state.experts, state.parameters)
             for weight in self._weights_of(state) if self.delay_wgrad_compute else ():
                 weight.skip_backward_post_hook = True  # type: ignore[attr-defined]  # Megatron-LM waits for backward_dw
+
+    @contextlib.contextmanager
+    def _random_state_of(self, name: str) -> Iterator[None]:
+        """Ranks share the global seed, so without a tracker their shards would start equal and stay so."""
+        if self.get_rng_state_tracker is not None or self.tp_size == 1 or name not in self._partitions:
+            with self._forked_random_state():
+                yield
+            return
+        seed = int(torch.randint(2**62, (), device="cpu"))
+        with borrowed_generator(getattr(self, name).device) as generator:
+            generator.manual_seed(seed + self._shard_number())
+            yield
+
+    def _shard_number(self) -> int:
+        """Until it has its group, a layer takes that to be of neighbouring ranks."""
+        if self._ranks.name or not torch.distributed.is_initialized():
+            return self._ranks.rank
+        return torch.distributed.get_rank() % self.tp_size
 
     def _forked_random_state(self) -> contextlib.AbstractContextManager[object]:
         if self.get_rng_state_tracker is None:
@@ -198,7 +217,8 @@ class LinearBase(TransformerEngineBaseModule):
         super().__init__(hints.get("name"))
         owner = type(self).__name__
         if unknown := hints.keys() - SPEED_HINTS:
-            raise ArgumentTypeError(f"{owner}: unknown argument {min(unknown)!r}")
+            advice = "; the parameters' type is params_dtype" if min(unknown) == "dtype" else ""
+            raise ArgumentTypeError(f"{owner}: unknown argument {min(unknown)!r}{advice}")
         if params_dtype is not None:
             check_floating(owner, "params_dtype", params_dtype)
         self.fuse_wgrad_accumulation = bool(fuse_wgrad_accumulation)

@@ -26,6 +26,13 @@ def check_integer(name: str, value: int, bits: int = 32) -> None:
         raise ArgumentError(f"{name} is {value}, which is out of range")
 
 
+def check_flags(**flags: object) -> None:
+    """0 and 1 pass too."""
+    for name, value in flags.items():
+        if not isinstance(value, int):
+            check_type(name, value, bool)
+
+
 def check_size(owner: str, name: str, size: int, least: int = 0) -> int:
     """Takes NumPy's and PyTorch's integers too."""
     if not hasattr(size, "__index__"):

@@ -1,5 +1,7 @@
 """Delayed scaling on several ranks, which need not run the same layers."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import ranks
 import torch
@@ -86,6 +88,20 @@ def _idle(rank, size):
 
 def test_a_rank_may_run_no_layer_or_evaluate_alone():
     ranks.run(3, _idle)
+
+
+def _backward_on_another_thread(rank, size):
+    """As on a GPU."""
+    layer = te.Linear(8, 8)
+    with calls_of("all_reduce") as reduce, te.autocast(recipe=DELAYED), ThreadPoolExecutor(1) as thread:
+        if rank == 0:
+            thread.submit(layer(torch.full((1, 8), 2.0)).sum().backward).result()
+            reduce.side_effect = AssertionError("the other rank makes no more collectives")
+    assert amaxes(layer) == [2, 1]
+
+
+def test_a_backward_pass_on_another_thread_settles_its_context():
+    ranks.run(2, _backward_on_another_thread)
 
 
 def _recomputed(rank, size):

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from nybble._arguments import check_type
+from nybble._arguments import check_flags, check_type
 from nybble._plan import plan_for
-from nybble.pytorch import _autograd_state as autograd
+from nybble.errors import ArgumentTypeError
 from nybble.pytorch.delayed import update_scales
 from nybble.pytorch.scope import Scope, current_scope
 from nybble.pytorch.tracing import enter_traced, exit_traced, only_inlined
 from nybble.recipe import DelayedScaling, Float8CurrentScaling, Recipe
+from nybble.recipe.recipes import checked_recipe
 
 _DEFAULT_RECIPE = Float8CurrentScaling()
 _CALIBRATED_RECIPE = DelayedScaling()
@@ -22,8 +23,9 @@ _CALIBRATED_RECIPE = DelayedScaling()
 class autocast(contextlib.ContextDecorator):  # noqa: N801
     """Runs nybble's layers in low precision. Wrap the forward pass only: backward follows its recipe.
 
-    Contexts nest and the innermost wins, so `enabled=False` exempts a layer. Under delayed scaling, the scales of
-    inputs and weights update when the outermost context exits, and those of gradients when the backward pass ends.
+    It holds for this thread. Contexts nest and the innermost wins, so `enabled=False` exempts a layer. Under delayed
+    scaling, the scales of inputs and weights update when the outermost context exits, and those of gradients when the
+    backward pass ends.
 
     Args:
         calibrating: Under delayed scaling, layers record the amaxes of their inputs and weights even without gradients,
@@ -40,16 +42,12 @@ class autocast(contextlib.ContextDecorator):  # noqa: N801
         recipe: Recipe | None = None,
         amax_reduction_group: Any = None,
     ) -> None:
-        if not (
-            isinstance(enabled, int) and isinstance(calibrating, int) and (recipe is None or isinstance(recipe, Recipe))
-        ):
-            check_type("enabled", enabled, bool)
-            check_type("calibrating", calibrating, int)
-            check_type("recipe", recipe, Recipe)
+        if isinstance(enabled, Recipe):
+            raise ArgumentTypeError(f"enabled is a {type(enabled).__name__}, expected bool: pass it as recipe=")
+        check_flags(enabled=enabled, calibrating=calibrating)
         if amax_reduction_group is not None:
             check_type("amax_reduction_group", amax_reduction_group, torch.distributed.ProcessGroup)
-        if recipe is None:
-            recipe = _DEFAULT_RECIPE if enabled else _CALIBRATED_RECIPE
+        recipe = (_DEFAULT_RECIPE if enabled else _CALIBRATED_RECIPE) if recipe is None else checked_recipe(recipe)
         calibrates = calibrating and recipe.delayed()
         self.recipe = recipe if enabled or calibrates else None
         self.calibration = {"calibrating": True, "quantizes": bool(enabled)} if calibrates else None
@@ -73,7 +71,7 @@ class autocast(contextlib.ContextDecorator):  # noqa: N801
         scope = current_scope.get()
         assert scope is not None
         current_scope.set(scope.parent)
-        scope.exited = autograd.next_node_number()
+        scope.close()
         if scope.recorded or scope.reductions:
             recorded, scope.recorded = scope.recorded, {}
             if exception[0] is None:  # other ranks may not have failed, so this is no time for a collective

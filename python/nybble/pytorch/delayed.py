@@ -14,7 +14,7 @@ from nybble._plan import ROLES, Plan
 from nybble.errors import ArgumentError, ShapeError
 from nybble.pytorch import _autograd_state as autograd
 from nybble.pytorch.parallel.amaxes import roster_of
-from nybble.pytorch.scope import Scope, current_scope
+from nybble.pytorch.scope import Scope, reducing_scopes
 
 _HAS_DISTRIBUTED = dist.is_available()
 
@@ -114,8 +114,9 @@ def _share_amaxes(
         after_backward |= has_gradients
         if has_idle_rank and scope is not None:
             roster.scopes_with_idle_ranks.append(scope)
-        elif has_idle_rank and (running := current_scope.get()) is not None:
-            running.outermost.forget(group)  # the backward pass is inside a context, which the idle rank has left
+        elif has_idle_rank:
+            for running in tuple(reducing_scopes):  # the backward pass is inside one, which the idle rank has left
+                running.forget(group)
     return every, after_backward
 
 

@@ -52,10 +52,15 @@ class Scope:
             and (self.grad_enabled or plan.calibrating)
         ):
             self.outermost.reductions[group] = plan
+            reducing_scopes.add(self.outermost)
 
     @property
     def outermost(self) -> Scope:
         return self if self.parent is None else self.parent.outermost
+
+    def close(self) -> None:
+        self.exited = autograd.next_node_number()
+        reducing_scopes.discard(self)
 
     def forget(self, group: Any) -> None:
         """The amaxes that were to be shared with `group` have been."""
@@ -65,5 +70,8 @@ class Scope:
     def was_open_at(self, node: int) -> bool:
         return self.entered <= node < self.exited
 
+
+reducing_scopes: set[Scope] = set()
+"""The open ones that owe a collective. A GPU's backward pass has a thread of its own, which has no `current_scope`."""
 
 current_scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("nybble_scope", default=None)

@@ -51,6 +51,13 @@ class QParams:
     fp4_2d_quantization: bool = False
 
 
+def _check_flags(settings: Any) -> None:
+    """The "false" of a configuration file would count as true."""
+    for field in dataclasses.fields(settings):
+        if isinstance(field.default, bool) and isinstance(value := getattr(settings, field.name), str):
+            raise ArgumentTypeError(f"{type(settings).__name__}: {field.name} is the string {value!r}, expected bool")
+
+
 class OperandParams:
     """An attribute that follows the recipe's keywords until a `QParams` is assigned to it."""
 
@@ -96,7 +103,7 @@ class Recipe(_PlanCache):
             raise ArgumentTypeError("Recipe is only a base class: use one of its subclasses")
         torch = sys.modules.get("torch")
         if torch is None or not torch.compiler.is_dynamo_compiling():  # the compiled graph validates it later
-            plan_for(self.key())
+            self._checked_plan()
 
     def __eq__(self, other: object) -> bool:
         return type(self) is type(other) and self._attributes() == other._attributes()
@@ -120,8 +127,19 @@ class Recipe(_PlanCache):
         """The table for today's field values. It is rebuilt only after one has changed."""
         resolved = getattr(self, "_resolved", None)
         if resolved is None or resolved[0] != vars(self):
-            resolved = self._resolved = dict(vars(self)), plan_for(self.key())
+            resolved = self._resolved = dict(vars(self)), self._checked_plan()
         return resolved[1]
+
+    def _checked_plan(self) -> Plan:
+        kind = type(self)
+        _check_flags(self)
+        for name, value in vars(self).items():
+            if isinstance(value, QParams):
+                _check_flags(value)
+            # Every field has its default on the class. A framework's subclass may keep attributes of its own.
+            if not hasattr(kind, name) and kind.__module__.startswith(__package__):
+                raise ArgumentTypeError(f"{kind.__name__}: {name} was assigned, but this recipe has no such field")
+        return plan_for(self.key())
 
     def key(self, **extra: bool) -> str:
         """The argument of `plan_for`. `torch.compile` traces this, and so watches every field that it reads."""

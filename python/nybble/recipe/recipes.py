@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from nybble._arguments import check_integer, check_type, refuse_unless
-from nybble.errors import ArgumentError
+from nybble.errors import ArgumentError, ArgumentTypeError
 from nybble.recipe.base import Changes, Format, MMParams, QParams, Recipe
 
 _FP8_FORMATS = (Format.E4M3, Format.HYBRID)
@@ -32,7 +32,7 @@ class DelayedScaling(Recipe):
     Attributes:
         margin: Headroom above the amax, in powers of two.
         amax_compute_algo: "max" of the history, or "most_recent".
-        reduce_amax: Whether ranks of `torch.distributed` share their amaxes. All must then run the same layers.
+        reduce_amax: Whether ranks of `torch.distributed` share their amaxes. All must then enter the context.
     """
 
     margin: int = 0
@@ -267,3 +267,16 @@ RECIPES: dict[str, type[Recipe]] = {
     )
 }
 """Every recipe by its short name, which C++ and the command line use too."""
+
+
+def checked_recipe(recipe: Recipe | None) -> Recipe:
+    """An argument called `recipe`, where None is the default one."""
+    if recipe is None:
+        return Float8CurrentScaling()
+    if isinstance(recipe, Recipe):
+        return recipe
+    meant = RECIPES.get(recipe.lower()) if isinstance(recipe, str) else recipe
+    example = meant if isinstance(meant, type) and issubclass(meant, Recipe) else Float8CurrentScaling
+    raise ArgumentTypeError(
+        f"recipe is a {type(recipe).__name__}, expected a Recipe such as nybble.recipe.{example.__name__}()"
+    )

@@ -23,7 +23,7 @@ PATHS = {
     "attention.inference": "InferenceParams",
     "attention.dot_product_attention": "DotProductAttention",
     "quantization": "autocast quantized_model_init get_default_fp8_recipe check_fp8_support FP8GlobalStateManager",
-    "fp8": "fp8_autocast fp8_model_init check_mxfp8_support FP8GlobalStateManager",
+    "fp8": "fp8_autocast fp8_model_init check_mxfp8_support dist_group_type FP8GlobalStateManager",
     "distributed": "checkpoint CudaRNGStatesTracker prepare_te_modules_for_fsdp",
     "optimizers": "FusedAdam FusedSGD",
     "permutation": "moe_permute moe_unpermute",

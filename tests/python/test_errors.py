@@ -6,7 +6,7 @@ import torch
 
 import nybble
 import nybble.pytorch as te
-from nybble import QuantizedTensor, recipe
+from nybble import QuantizedTensor, jit, recipe
 
 pytestmark = pytest.mark.cpu_only
 
@@ -63,7 +63,11 @@ WRONG_TYPES = {
     "out_dtype is torch.float64": lambda: nybble.linear(X, X, out_dtype=torch.float64),
     "scales is float32": lambda: QuantizedTensor.from_parts(Q.data, Q.scales.float(), "nvfp4", Q.shape, 1.0),
     "shape is 4": lambda: QuantizedTensor.from_parts(Q.data, Q.scales, "nvfp4", 4, 1.0),
-    "recipe is a str": lambda: te.autocast(recipe="nvfp4"),
+    "recipe is a str, .* nybble.recipe.NVFP4BlockScaling": lambda: te.autocast(recipe="nvfp4"),
+    "recipe is a type, .* nybble.recipe.DelayedScaling": lambda: te.autocast(recipe=recipe.DelayedScaling),
+    "disable_rht is the string 'false'": lambda: recipe.NVFP4BlockScaling(disable_rht="false"),
+    "stochastic_rounding is the string": lambda: assigned("fp8_quant_bwd_grad", stochastic_rounding="no"),
+    "fp8_quant_fwd_input was assigned": lambda: assigned("fp8_quant_fwd_input"),
     "enabled is a DelayedScaling": lambda: te.autocast(recipe.DelayedScaling()),
     "input is torch.bfloat16 but weight is torch.float32": lambda: te.Linear(32, 8)(X.bfloat16()),
     "input has dtype torch.float64": lambda: quantized(te.Linear(32, 8).double(), X.double()),
@@ -120,6 +124,8 @@ WRONG_VALUES = {
     "amax_epsilon is nan": lambda: assigned("fp8_quant_bwd_grad", amax_epsilon=float("nan")),
     "normalization is .BatchNorm": lambda: te.LayerNormLinear(8, 8, normalization="BatchNorm"),
     "activation is .tanh": lambda: te.LayerNormMLP(8, 8, activation="tanh"),
+    "second argument has a default": lambda: te.LayerNormMLP(8, 8, activation=jit.function(lambda x, a=2.0: a * x)),
+    "enc_dec_attn_mask is given": lambda: te.TransformerLayer(32, 8, 2)(X[:, None], enc_dec_attn_mask=X.bool()),
     "num_gemms is 0": lambda: te.GroupedLinear(0, 8, 8),
     "fp8_format is E5M2": lambda: recipe.Float8CurrentScaling(fp8_format=recipe.Format.E5M2),
     "history length is 0": lambda: recipe.DelayedScaling(amax_history_len=0),

@@ -58,6 +58,7 @@ def test_a_subclass_keeps_its_kind():
     class Mine(recipe.DelayedScaling):
         def __init__(self, length):
             super().__init__(amax_history_len=length)
+            self.note = "of the framework's own"
 
     assert Mine(5).delayed()
     assert Mine(5).float8_per_tensor_scaling()

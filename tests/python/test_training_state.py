@@ -12,8 +12,10 @@ import torch
 from layers import assert_same_records, every_recipe, run, snapshot, train, two_layers, without_noise
 from support import assert_same
 
+import nybble
 import nybble.pytorch as te
 from nybble import recipe
+from nybble.pytorch import state
 
 
 def test_delayed_scales_update_once_a_step_and_in_two_stages():
@@ -256,3 +258,23 @@ def test_created_scales_take_a_load_in_place():
         tensor.copy_(trained.state_dict()[name])
 
     assert_same_records(train(fresh, chosen, [2]), train(trained, chosen, [2]))
+
+
+def test_evaluating_without_delayed_scales_is_reported_once(caplog):
+    layer, x, delayed = te.Linear(8, 8), torch.ones(1, 8), recipe.DelayedScaling()
+    state._report_unscaled.cache_clear()
+    with torch.no_grad():
+        with te.autocast(calibrating=True, recipe=delayed):
+            layer(x)
+        with te.autocast(recipe=delayed):
+            layer(x)
+            assert not caplog.records
+            te.Linear(8, 8)(te.Linear(8, 8)(x))
+    assert ["casts unscaled" in message for message in caplog.messages] == [True]
+
+
+def test_data_parallel_cannot_drop_a_recipe():
+    layer = te.Linear(8, 8)
+    assert layer._replicate_for_data_parallel()._is_replica  # what nn.DataParallel calls, given two GPUs
+    with te.autocast(), pytest.raises(nybble.NybbleError, match="DataParallel"):
+        layer._replicate_for_data_parallel()

@@ -11,6 +11,7 @@ from nybble._arguments import check_type
 from nybble.errors import NybbleError
 from nybble.pytorch._weight_state import CODES_SUFFIX, load_quantized, save_quantized
 from nybble.pytorch.delayed import DelayedState
+from nybble.pytorch.scope import current_scope
 from nybble.pytorch.state import LayerState
 from nybble.recipe import Recipe
 
@@ -49,6 +50,12 @@ class QuantizingModule(torch.nn.Module):
     """
 
     _nybble_states: dict[str, LayerState]  # by prefix
+
+    def _replicate_for_data_parallel(self) -> Any:
+        scope = current_scope.get()
+        if scope is not None and scope.plan is not None:
+            raise NybbleError("te.autocast does not reach the threads of nn.DataParallel: use DistributedDataParallel")
+        return super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

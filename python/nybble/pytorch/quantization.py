@@ -47,6 +47,7 @@ __all__ = [
     "quantized_model_init",
 ]
 
+dist_group_type = torch.distributed.ProcessGroup  # scripts import it for their annotations
 get_default_fp8_recipe = get_default_recipe
 
 

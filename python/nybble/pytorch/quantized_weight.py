@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from nybble import _core
-from nybble._arguments import check_type
+from nybble._arguments import check_flags
 from nybble._plan import Plan
 from nybble.errors import ArgumentError
 from nybble.pytorch._weight_store import Store, key_of, scheme_of
 from nybble.pytorch._weight_tensor import QuantizedTensor
-from nybble.recipe import DelayedScaling, Float8CurrentScaling, Recipe
+from nybble.recipe import DelayedScaling, Recipe
+from nybble.recipe.recipes import checked_recipe
 
 __all__ = ["QuantizedTensor", "fp8_model_init", "quantized_model_init"]
 
@@ -43,10 +44,8 @@ def quantized_model_init(
         preserve_high_precision_init_val: Each weight also keeps its first values on the CPU, for an optimizer's master
             copy: see `QuantizedTensor.get_high_precision_init_val`.
     """
-    check_type("enabled", enabled, int)
-    check_type("preserve_high_precision_init_val", preserve_high_precision_init_val, int)
-    recipe = Float8CurrentScaling() if recipe is None else recipe
-    check_type("recipe", recipe, Recipe)
+    check_flags(enabled=enabled, preserve_high_precision_init_val=preserve_high_precision_init_val)
+    recipe = checked_recipe(recipe)
     preserves = bool(preserve_high_precision_init_val)
     # Delayed scaling's first step casts a plain weight unscaled, so a stored one starts with those codes too.
     amax = float(recipe.fp8_format.value.max_fwd) if isinstance(recipe, DelayedScaling) else 0.0

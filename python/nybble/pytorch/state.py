@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import uuid
 import weakref
 from collections.abc import Mapping, Sequence
@@ -23,6 +25,14 @@ from nybble.pytorch.weight_gradients import WeightGradients
 Tensor = torch.Tensor
 
 _states: weakref.WeakValueDictionary[int, LayerState] = weakref.WeakValueDictionary()
+
+
+@functools.cache
+def _report_unscaled() -> None:
+    logging.getLogger("nybble").warning(
+        "a layer that has no delayed scales yet runs without gradients, so it casts unscaled and learns none: train "
+        "it, run it once with calibrating=True, or use Float8CurrentScaling"
+    )
 
 
 class Call(NamedTuple):
@@ -146,6 +156,7 @@ class LayerState:
             if scope is not None:
                 scope.outermost.has_evaluated = True
             if self.delayed is None:
+                _report_unscaled()
                 return Call(plan, unit_scale(self.experts, device))
             self.delayed.move_to(device)
             return Call(plan, self.delayed.scale)

@@ -235,8 +235,9 @@ class TransformerLayer(CompositeLayer):
         Rotary embeddings and biases apply to both.
         """
         check_type("hidden_states", hidden_states, Tensor)
-        if self.layer_type == "encoder" and encoder_output is not None:
-            raise ArgumentError(f"{_OWNER}: encoder_output is given, but layer_type is 'encoder'")
+        if self.layer_type == "encoder" and (encoder_output is not None or enc_dec_attn_mask is not None):
+            name = "enc_dec_attn_mask" if encoder_output is None else "encoder_output"
+            raise ArgumentError(f"{_OWNER}: {name} is given, but layer_type is 'encoder'")
         dtype = autocast_dtype(hidden_states)
         x = (hidden_states if dtype is None else hidden_states.to(dtype)).contiguous()
         shared = {

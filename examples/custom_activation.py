@@ -3,8 +3,6 @@
 The gate is one line of Python. Both of its passes run inside the quantizer, as SwiGLU's do.
 """
 
-import statistics
-import time
 from typing import Annotated
 
 import torch
@@ -12,10 +10,10 @@ import torch.nn.functional as F
 import typer
 from corpus import Corpus, load_corpus
 from gpt import GPT, Block
+from optimization import has_fast_bf16, run_steps
 from torch import Tensor, nn
-from train_gpt import BATCH, CONTEXT, LEARNING_RATE, schedule
+from train_gpt import BATCH, CONTEXT, LEARNING_RATE
 
-import nybble
 import nybble.pytorch as te
 from nybble import jit, recipe
 
@@ -46,26 +44,18 @@ def train(activation: str | jit.Function, corpus: Corpus, steps: int, device: to
     model = GPT(CONTEXT)
     model.blocks = nn.ModuleList(GatedBlock(block, activation) for block in model.blocks)
     te.convert(model.to(device).blocks)
-    bf16 = device.type != "cpu" or nybble.cpu.target() == "avx512_bf16"
+    bf16 = has_fast_bf16(device.type)
 
     def loss_of(windows: Tensor) -> Tensor:
         with torch.autocast(device.type, torch.bfloat16, enabled=bf16), te.autocast(recipe=recipe.MXFP8BlockScaling()):
             return model(windows.to(device, torch.long))
 
-    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0.1, fused=True)
-    losses, seconds = [], []
-    for step, batch in enumerate(torch.randint(len(corpus.training), (steps, BATCH))):
-        start = time.perf_counter()
-        optimizer.param_groups[0]["lr"] = LEARNING_RATE * schedule(step, steps)
-        optimizer.zero_grad()
-        loss = loss_of(corpus.training[batch])
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.item())
-        seconds.append(time.perf_counter() - start)
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+    batches = torch.randint(len(corpus.training), (steps, BATCH))
+    losses, seconds = run_steps(loss_of, optimizer, (corpus.training[batch] for batch in batches), steps)
     with torch.no_grad():
         held_out = loss_of(corpus.held_out[: 4 * BATCH]).item()
-    speed = BATCH * CONTEXT / statistics.median(seconds)
+    speed = BATCH * CONTEXT / seconds
     return f"first loss {losses[0]:.3f}, last {losses[-1]:.3f}, held out {held_out:.3f}; {speed:,.0f} tokens/s"
 
 

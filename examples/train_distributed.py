@@ -6,9 +6,7 @@ torchrun --nproc-per-node 2 examples/train_distributed.py --strategy fsdp --grad
 import enum
 import logging
 import os
-import statistics
 import sys
-import time
 from typing import Annotated
 
 import torch
@@ -16,12 +14,13 @@ import torch.distributed as dist
 import typer
 from corpus import Corpus, load_corpus
 from gpt import GPT
+from optimization import has_fast_bf16, run_steps
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
-from train_gpt import BATCH, CONTEXT, LEARNING_RATE, schedule
+from train_gpt import BATCH, CONTEXT, LEARNING_RATE
 
 import nybble
 import nybble.distributed as nd
@@ -92,22 +91,13 @@ def train(
         return loss if own is windows else loss * (len(own) * mesh.size() / len(windows))
 
     optimizer = te.optimizers.FusedAdam(model.parameters(), LEARNING_RATE, betas=(0.9, 0.95), weight_decay=0.1)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: schedule(step, steps))
-    seconds = []
-    for batch in torch.randint(len(corpus.training), (steps, BATCH), generator=torch.Generator().manual_seed(seed)):
-        start = time.perf_counter()
-        loss = forward(corpus.training[batch])
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        scheduler.step()
-        loss.item()  # waits for the device
-        seconds.append(time.perf_counter() - start)
+    batches = torch.randint(len(corpus.training), (steps, BATCH), generator=torch.Generator().manual_seed(seed))
+    _, seconds = run_steps(forward, optimizer, (corpus.training[batch] for batch in batches), steps)
 
     with torch.no_grad():
         held_out = torch.stack([forward(part) for part in corpus.held_out.split(BATCH)[:HELD_OUT_BATCHES]]).mean()
     dist.all_reduce(held_out)
-    return held_out.item() / mesh.size(), statistics.median(seconds)
+    return held_out.item() / mesh.size(), seconds
 
 
 def main(
@@ -134,7 +124,7 @@ def main(
     dist.init_process_group(backend)
     logging.getLogger("nybble").setLevel(logging.ERROR)  # or `convert` lists the embedding and the head on every rank
     chosen, wire = None if recipe == "none" else RECIPES[recipe](), None if gradients == "none" else gradients
-    bf16 = backend == "nccl" or nybble.cpu.target() == "avx512_bf16"  # on other CPUs, PyTorch's bf16 is very slow
+    bf16 = has_fast_bf16("cuda" if backend == "nccl" else "cpu")
     loss, seconds = train(load_corpus(None, CONTEXT), strategy, chosen, wire, steps, seed, bf16)
     if dist.get_rank() == 0:
         print(

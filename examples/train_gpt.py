@@ -4,9 +4,7 @@ Low precision takes two calls, `te.convert` and `te.autocast`, both in `train`.
 """
 
 import logging
-import statistics
 import sys
-import time
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +12,7 @@ import torch
 import typer
 from corpus import Corpus, TextError, load_corpus
 from gpt import GPT
+from optimization import has_fast_bf16, run_steps
 from report import Result, activation_bytes, save_plot, table
 from rich.console import Console
 from rich.progress import track
@@ -28,11 +27,6 @@ BATCH = 16
 LEARNING_RATE = 2e-3
 
 console = Console(highlight=False, markup=False)
-
-
-def schedule(step: int, steps: int) -> float:
-    """Warms up for a tenth of the run, holds, and decays to zero over the second half."""
-    return min(10 * (step + 1) / steps, 1, 2 * (steps - step) / steps)
 
 
 def train(name: str, corpus: Corpus, steps: int, seed: int, device: torch.device, bf16: bool) -> Result:
@@ -51,24 +45,15 @@ def train(name: str, corpus: Corpus, steps: int, seed: int, device: torch.device
             return model(windows.to(device, torch.long))
 
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: schedule(step, steps))
     # Stochastic rounding draws from the global generator, so batches have their own.
     batches = torch.randint(len(corpus.training), (steps, BATCH), generator=torch.Generator().manual_seed(seed))
-    losses, seconds = [], []
-    for batch in track(batches, f"{name:<12}", console=console):
-        start = time.perf_counter()
-        loss = forward(corpus.training[batch])
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        scheduler.step()
-        losses.append(loss.item())  # waits for the device
-        seconds.append(time.perf_counter() - start)
+    progress = track((corpus.training[batch] for batch in batches), f"{name:<12}", steps, console=console)
+    losses, seconds = run_steps(forward, optimizer, progress, steps)
 
     with torch.no_grad():
         held_out = sum(forward(part).item() * len(part) for part in corpus.held_out.split(BATCH)) / len(corpus.held_out)
     memory = activation_bytes(model, forward, corpus.training[:BATCH])
-    return Result(name, losses, held_out, BATCH * CONTEXT / statistics.median(seconds), *memory)
+    return Result(name, losses, held_out, BATCH * CONTEXT / seconds, *memory)
 
 
 def main(
@@ -103,7 +88,7 @@ def main(
     hardware = f"cpu ({target}, {nybble.cpu.threads()} threads)" if where.type == "cpu" else where
     console.print(f"nybble {nybble.__version__} on {hardware}: {steps} steps of {BATCH * CONTEXT} tokens a run")
     if bf16 is None:
-        bf16 = where.type != "cpu" or target == "avx512_bf16"
+        bf16 = has_fast_bf16(where.type)
         if not bf16:
             console.print("Without AVX-512 BF16, PyTorch's bf16 can be very slow, so the baseline is fp32.")
 

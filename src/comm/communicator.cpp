@@ -78,8 +78,10 @@ class Settings {
     if (x.dtype != DType::kUInt8) {
       throw TypeError(op_, ": x is ", x.dtype, ", expected uint8 codes since format is given");
     }
-    if (options.format > Format::kE4M3B15) {
-      throw ValueError(op_, ": format is ", name_of(options.format.value_or(Format{})), ", expected an FP8 format");
+    const Format format = options.format.value_or(Format{});
+    const bool carries_nan = numerics::spec(format).bits() == 8 && numerics::spec(format).has_nan();
+    if (format == Format::kE8M0 || !(carries_nan || format == Format::kE4M3B15)) {
+      throw ValueError(op_, ": format is ", name_of(format), ", expected an FP8 format");
     }
     if (options.scheme) {
       throw ValueError(op_, ": scheme is given, but x is already FP8 and travels as it is");

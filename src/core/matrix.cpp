@@ -86,7 +86,7 @@ QuantizedMatrix matrix_of(const QuantizedTensor& q, Index part, Index parts) {
 
 const std::array<float, 256>& code_values(Format format) {
   static constexpr auto kTables = [] {
-    std::array<std::array<float, 256>, static_cast<std::size_t>(Format::kE8M0) + 1> tables{};
+    std::array<std::array<float, 256>, kFormatCount> tables{};
     for (std::size_t f = 0; f < tables.size(); ++f) {
       for (unsigned code = 0; code < 256; ++code) {
         tables[f][code] = numerics::decode(static_cast<Format>(f), code);

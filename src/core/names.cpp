@@ -30,13 +30,15 @@ std::size_t find_name(std::string_view argument, std::string_view name, std::spa
     return kNames;                                              \
   }
 
+#define NYBBLE_FORMAT_NAME(Name, name, ...) name,
+
 NYBBLE_NAMES(Activation, "identity", "relu", "gelu", "gelu_tanh", "silu", "quick_gelu", "squared_relu", "sigmoid")
 NYBBLE_NAMES(AmaxAlgorithm, "max", "most_recent")
 NYBBLE_NAMES(Axis, "row", "column")
 NYBBLE_NAMES(Device::Type, "cpu", "cuda")
 NYBBLE_NAMES(DType, "float32", "bfloat16", "float16", "uint8")
 NYBBLE_NAMES(ExponentRounding, "up", "down", "nearest")
-NYBBLE_NAMES(Format, "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "e4m3b15", "e2m3", "e3m2", "e2m1", "e8m0")
+NYBBLE_NAMES(Format, NYBBLE_FORMATS(NYBBLE_FORMAT_NAME))
 NYBBLE_NAMES(FourOverSix, "off", "mae", "mse")
 NYBBLE_NAMES(GlobalForm, "amax", "multiplier", "divisor")
 NYBBLE_NAMES(GlobalScope, "none", "tensor", "row")

@@ -8,10 +8,25 @@
 namespace nybble {
 namespace {
 
+/// Vector kernels decode through float16, and products leave room for E5M2's range.
+constexpr bool kernels_can_take(Format format) {
+  const numerics::FormatSpec f = numerics::spec(format);
+  const bool fields_fit =
+      f.exponent_bits >= 1 && f.exponent_bits <= 5 && f.mantissa_bits >= 1 && f.exponent_bits + f.mantissa_bits <= 7;
+  const bool range_fits = f.max <= 57344 && numerics::decode(f, 1) >= 0x1p-17F;
+  return fields_fit && range_fits && numerics::decode(f, numerics::saturate(f, f.max)) == f.max &&
+         (!f.is_integer() || (f.exponent_bits == 1 && f.mantissa_bits == 6));
+}
+
+#define NYBBLE_CHECK_ROW(Name, name, ...)                                              \
+  static_assert(Format::k##Name == Format::kE8M0 || kernels_can_take(Format::k##Name), \
+                name " is outside the limits in docs/formats.md");
+NYBBLE_FORMATS(NYBBLE_CHECK_ROW)
+
 constexpr Scheme fp8(Block block, ScaleRule rule) { return {.block = block, .rule = rule}; }
 
-constexpr Scheme mx(Format format) {
-  return {.format = format, .block = Block::run(32), .scale_format = Format::kE8M0, .rule = ScaleRule::kUp};
+constexpr Scheme mx(Format format, ScaleRule rule = ScaleRule::kUp) {
+  return {.format = format, .block = Block::run(32), .scale_format = Format::kE8M0, .rule = rule};
 }
 
 constexpr Scheme nvfp4(Block block) {
@@ -33,6 +48,7 @@ const NamedTable<Scheme>& schemes() {
       {"mxfp4", mx(Format::kE2M1)},
       {"nvfp4", nvfp4(Block::run(16))},
       {"nvfp4_2d", nvfp4(Block::square(16))},
+      {"mxint8", mx(Format::kInt8, ScaleRule::kEven)},
   };
   return table;
 }
@@ -74,6 +90,11 @@ void validate_scale_format(const Scheme& scheme, std::string_view expected) {
 
 void validate_two_levels(const Scheme& scheme) {
   validate_scale_format(scheme, "e4m3");
+  // Products rely on an element times its scale being exact in bfloat16.
+  if (const int bits = numerics::spec(scheme.format).mantissa_bits; bits > 3) {
+    throw ValueError("scheme: format is ", name_of(scheme.format), ", with ", bits, " mantissa bits, but rule '",
+                     name_of(scheme.rule), "' takes at most 3");
+  }
   if (scheme.block.along == Block::kWhole) {
     throw ValueError("scheme: block must be 1xN or NxN under rule '", name_of(scheme.rule), "'");
   }

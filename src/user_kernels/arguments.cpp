@@ -1,32 +1,37 @@
 #include "user_kernels/arguments.h"
 
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <utility>
 
 #include "core/matrix.h"
 #include "nybble/kernel/views.h"
+#include "nybble/names.h"
 
 namespace nybble::jit {
 namespace {
 
 using Kind = Parameter::Kind;
 
-const char* name_of(Element element) {
-  static constexpr const char* kNames[] = {"any type", "bool",    "int8",  "uint8",  "int16",    "uint16",
-                                           "int32",    "uint32",  "int64", "uint64", "float16",  "bfloat16",
-                                           "float32",  "float64", "e4m3",  "e5m2",   "e4m3fnuz", "e5m2fnuz",
-                                           "e4m3b15",  "e2m3",    "e3m2",  "e2m1",   "e8m0"};
-  return kNames[static_cast<int>(element)];
-}
-
 bool is_integer(Element element) { return Element::kInt8 <= element && element <= Element::kUInt64; }
 bool is_narrow(Element element) { return element >= Element::kE4M3; }
+
+Format format_of(Element narrow) {
+  return static_cast<Format>(static_cast<int>(narrow) - static_cast<int>(Element::kE4M3));
+}
+
+std::string name_of(Element element) {
+  static constexpr const char* kNames[] = {"any type", "bool",  "int8",   "uint8",   "int16",    "uint16",  "int32",
+                                           "uint32",   "int64", "uint64", "float16", "bfloat16", "float32", "float64"};
+  return std::string(is_narrow(element) ? nybble::name_of(format_of(element)) : kNames[static_cast<int>(element)]);
+}
 
 /// Codes and bytes stand for each other.
 bool fits(Element given, Element wanted) {
   return given == wanted || wanted == Element::kOther || (is_narrow(wanted) && given == Element::kUInt8) ||
-         (is_narrow(given) && wanted == Element::kUInt8);
+         (is_narrow(given) && wanted == Element::kUInt8) ||
+         (given == Element::kInt8 && wanted == element_of(Format::kInt8));
 }
 
 std::string expectation(const Parameter& parameter) {
@@ -48,15 +53,10 @@ bool is_contiguous(const ArrayView& array) {
   return true;
 }
 
-template <Element kElement = Element::kE4M3>
-numerics::u32 narrow_code(Element element, float x) {
-  if constexpr (kElement != Element::kE8M0) {
-    if (element != kElement) {
-      return narrow_code<static_cast<Element>(static_cast<int>(kElement) + 1)>(element, x);
-    }
-  }
-  return numerics::NarrowCodec<static_cast<Format>(static_cast<int>(kElement) -
-                                                   static_cast<int>(Element::kE4M3))>::encode(x);
+numerics::u32 narrow_code(Format format, float x) {
+#define NYBBLE_CODE(Name, ...) Name(x).bits,
+  return std::array{NYBBLE_FORMATS(NYBBLE_CODE)}[static_cast<std::size_t>(format)];
+#undef NYBBLE_CODE
 }
 
 /// Writes one parameter. Integers are little-endian, so their first bytes are their narrower forms.
@@ -102,10 +102,10 @@ struct Packer {
       put(static_cast<float>(number));
     } else if (!is_narrow(element)) {
       put(element == Element::kFloat16 ? f16(number).bits : bf16(number).bits);
-    } else if (Element::kE4M3B15 <= element && element <= Element::kE2M1 && !std::isfinite(number)) {
+    } else if (!numerics::spec(format_of(element)).has_nan() && !std::isfinite(number)) {
       refuse<ValueError>("is ", number, ", expected a finite number for ", name_of(element));
     } else {
-      put(narrow_code(element, numerics::round_to_odd(number)));
+      put(narrow_code(format_of(element), numerics::round_to_odd(number)));
     }
   }
 

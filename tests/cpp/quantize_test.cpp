@@ -42,7 +42,7 @@ TEST_P(Quantize, StochasticCodesFollowTheScalarDefinition) {
   for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
     for (const Shape& shape : {Shape{70, 1601}, Shape{2, 12403}}) {  // each is wider than its tiles on one axis
       const Tensor x = random_tensor(shape, dtype);
-      for (const Format format : {Format::kE2M1, Format::kE2M3, Format::kE4M3, Format::kE5M2Fnuz}) {
+      for (const Format format : {Format::kE2M1, Format::kE2M3, Format::kE4M3, Format::kE5M2Fnuz, Format::kInt8}) {
         Scheme stochastic = scheme("mxfp4");
         stochastic.format = format;
         stochastic.rule = ScaleRule::kFloor;  // so that some values saturate
@@ -118,8 +118,11 @@ TEST_P(Quantize, BFloat16GivesTheCodesOfTheSameValuesInFloat32) {
   const TensorView narrow(bits.data(), DType::kBFloat16, shape);
   const TensorView wide(values.data(), shape);
 
-  for (const Format format : {Format::kE4M3, Format::kE5M2, Format::kE4M3Fnuz, Format::kE5M2Fnuz, Format::kE4M3B15,
-                              Format::kE2M3, Format::kE3M2, Format::kE2M1}) {
+  for (const std::string_view name : names<Format>()) {
+    const auto format = parse<Format>("format", name);
+    if (format == Format::kE8M0) {
+      continue;
+    }
     for (const ScaleRule rule : {ScaleRule::kPow2, ScaleRule::kUp, ScaleRule::kFloor, ScaleRule::kEven}) {
       SCOPED_TRACE(testing::Message() << name_of(format) << " under rule " << name_of(rule));
       const auto scale_format = rule == ScaleRule::kPow2 ? std::nullopt : std::optional(Format::kE8M0);

@@ -14,18 +14,37 @@ TYPES = {
     "e3m2": ml_dtypes.float6_e3m2fn,
     "e2m1": ml_dtypes.float4_e2m1fn,
 }
+ELEMENTS = (*TYPES, "int8")
+"""OCP MX's int8 is a two's complement integer over 64. Encoding leaves out -128."""
 
 
 def largest(format):
-    return F(ml_dtypes.finfo(TYPES[format]).max)
+    return F(127 / 64 if format == "int8" else ml_dtypes.finfo(TYPES[format]).max)
+
+
+def mantissa_bits(format):
+    return 6 if format == "int8" else ml_dtypes.finfo(TYPES[format]).nmant
+
+
+def every_code(format):
+    return np.arange(2 ** ml_dtypes.finfo(TYPES[format]).bits if format in TYPES else 256, dtype=np.uint8)
+
+
+def has_nan(format):
+    return format == "e8m0" or (format in TYPES and bool(np.isnan(decode(every_code(format), format)).any()))
+
+
+def has_inf(format):
+    return format in TYPES and bool(np.isinf(decode(every_code(format), format)).any())
 
 
 def saturating_codes(x, format):
-    return np.clip(x, -largest(format), largest(format)).astype(TYPES[format]).view(np.uint8)
+    x = np.clip(x, -largest(format), largest(format))
+    return (np.rint(x * 64).astype(np.int8) if format == "int8" else x.astype(TYPES[format])).view(np.uint8)
 
 
 def decode(codes, format):
-    return codes.view(TYPES[format]).astype(F)
+    return codes.view(np.int8) / F(64) if format == "int8" else codes.view(TYPES[format]).astype(F)
 
 
 def _float32_scales(amax, scheme):
@@ -36,13 +55,12 @@ def _float32_scales(amax, scheme):
 
 
 def _mx_scales(amax, scheme):
-    info = ml_dtypes.finfo(TYPES[scheme.format])
     if scheme.rule == "up":
         exponent = np.ceil(np.log2((amax * (1 / largest(scheme.format))).astype(np.float64)))
     else:
         fraction, power = np.frexp(amax.astype(np.float64))
-        rounds_up = (scheme.rule == "even") & (fraction >= 1 - 2.0 ** -(info.nmant + 2))
-        exponent = np.where(amax == 0, -np.inf, power - 1 + rounds_up - np.floor(np.log2(float(info.max))))
+        rounds_up = (scheme.rule == "even") & (fraction >= 1 - 2.0 ** -(mantissa_bits(scheme.format) + 2))
+        exponent = np.where(amax == 0, -np.inf, power - 1 + rounds_up - np.floor(np.log2(largest(scheme.format))))
     exponent = np.clip(exponent, -127, 127)
     return (2.0**-exponent).astype(F), (exponent + 127).astype(np.uint8), (2.0**exponent).astype(F)
 
@@ -57,7 +75,7 @@ def _nvfp4_scales(amax, global_amax, scheme):
 
 def covers(scheme):
     simple = scheme.four_over_six == "off" and not scheme.hadamard and scheme.rounding == "nearest"
-    return simple and scheme.format in TYPES and scheme.rule != "nvfp4_torchao"
+    return simple and scheme.format in ELEMENTS and scheme.rule != "nvfp4_torchao"
 
 
 @np.errstate(divide="ignore", over="ignore", invalid="ignore")

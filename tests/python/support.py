@@ -93,4 +93,9 @@ VARIANTS = {name: nybble.scheme(name) for name in nybble.SCHEMES} | {
     "nvfp4_46_2d": nybble.scheme("nvfp4_2d", four_over_six="mse"),
     "nvfp4_torchao": nybble.scheme("nvfp4", rule="nvfp4_torchao"),
 }
-"""The named schemes, and enough others to reach every field."""
+VARIANTS |= {
+    format: nybble.scheme("mxfp8", format=format)
+    for format in nybble.FORMATS
+    if format not in {"e8m0", *(scheme.format for scheme in VARIANTS.values())}
+}
+"""The named schemes, and enough others to reach every field and every format."""

@@ -128,7 +128,7 @@ def test_stochastic_rounding_is_unbiased_and_the_same_on_every_route():
 
 def the_other_collectives(rank, size):
     for scheme, count in [
-        *itertools.product((None, "mxfp8", "fp8", SCHEMES[9]), (0, 77, 5001)),
+        *itertools.product((None, "mxfp8", "fp8", nybble.scheme("nvfp4", hadamard=True)), (0, 77, 5001)),
         ("fp8", 270_001),
         (None, 270_001),
     ]:

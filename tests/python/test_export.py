@@ -261,7 +261,11 @@ def test_nothing_is_overwritten_unasked_and_the_input_never(tmp_path):
 
 @pytest.mark.parametrize(
     ("scheme", "options", "message"),
-    [("mxfp6", {}, "has no format"), ("nvfp4", {"activations": True}, "need calibration")],
+    [
+        ("mxfp6", {}, "has no format"),
+        ("mxint8", {}, "has no format for .*int8"),
+        ("nvfp4", {"activations": True}, "need calibration"),
+    ],
 )
 def test_what_a_file_cannot_hold_is_refused(scheme, options, message, tmp_path):
     with pytest.raises(CheckpointError, match=message):

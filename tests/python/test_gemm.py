@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from reference import every_code
 from support import DTYPES, VARIANTS, assert_product, assert_same, threads, values_of, whole_runs
 
 import nybble
@@ -51,9 +52,9 @@ def test_a_few_tokens_match_float64(target, name, kind):
 
 
 @pytest.mark.parametrize("tokens", [1, 4, 16])
-@pytest.mark.parametrize("format", ["e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "e4m3b15", "e2m3", "e3m2"])
+@pytest.mark.parametrize("format", sorted(set(nybble.FORMATS) - {"e8m0", "e2m1"}))
 def test_every_code_of_a_weight_has_its_value(target, format, tokens):
-    codes = torch.arange(64 if format in ("e2m3", "e3m2") else 256).to(torch.uint8)
+    codes = torch.tensor(every_code(format))
     data = torch.zeros(len(codes), 128, dtype=torch.uint8)
     data[torch.arange(len(codes)), torch.arange(len(codes)) % 128] = codes
     w = nybble.QuantizedTensor.from_parts(data, torch.ones(1, 1), nybble.scheme("fp8", format=format), data.shape)

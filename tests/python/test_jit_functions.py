@@ -12,6 +12,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from reference import has_nan
 from support import DTYPES, VARIANTS, assert_same, assert_same_quantized, threads
 from traced import (
     FORMATS,
@@ -84,8 +85,7 @@ def test_special_values_are_pytorchs_but_no_nan_is_lost(name):
 def test_round_to_is_the_codec(name):
     x = torch.cat([every_bfloat16(), every_bfloat16() * 1.00390625, 3 * torch.randn(5000)])
     if name in nybble.FORMATS:
-        lacks_nan = name in ("e4m3b15", "e2m3", "e3m2", "e2m1")
-        refused = ~x.isfinite() & lacks_nan
+        refused = ~x.isfinite() & (not has_nan(name))
         expected = nybble.decode(nybble.encode(x.masked_fill(refused, 0), name), name).masked_fill(refused, math.nan)
     else:
         expected = x.to(getattr(torch, name)).float()

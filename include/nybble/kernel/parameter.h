@@ -5,7 +5,8 @@
 
 namespace nybble::jit {
 
-/// The type of a number, or of an array's elements. The narrow ones are in the order of `Format`.
+/// The type of a number, or of an array's elements. The narrow ones are in the order of `Format`. Those that no array
+/// library has are reached by `element_of` alone.
 enum class Element : numerics::u8 {
   // clang-format off
   kOther, kBool, kInt8, kUInt8, kInt16, kUInt16, kInt32, kUInt32, kInt64, kUInt64,

@@ -34,7 +34,8 @@ NYBBLE_INLINE u32 saturated_bits(const FormatSpec& f, float x) { return smaller(
 NYBBLE_INLINE u32 with_sign_of(const FormatSpec& f, u32 code, float x) {
   const u32 sign = (to_bits(x) >> 31) * f.sign_bit();
   const u32 sign_of_zero = f.specials == Specials::kNegativeZeroIsNan ? 0 : ~0U;
-  return code | (code == 0 ? sign & sign_of_zero : sign);
+  const u32 negated = (0 - code) & (2 * f.sign_bit() - 1);
+  return f.is_integer() && sign != 0 ? negated : code | (code == 0 ? sign & sign_of_zero : sign);
 }
 
 /// The saturating cast of every quantizer. It hides Inf and NaN, which the scale must carry instead.
@@ -69,14 +70,12 @@ NYBBLE_INLINE float decode_finite(const FormatSpec& f, u32 code) {
 }
 
 NYBBLE_INLINE float decode(const FormatSpec& f, u32 code) {
-  const u32 unsigned_code = code & (f.sign_bit() - 1);
+  const u32 low_bits = code & (f.sign_bit() - 1);
+  const u32 unsigned_code = f.is_integer() && low_bits != code ? f.sign_bit() - low_bits : low_bits;
   const u32 finite = to_bits(decode_finite(f, unsigned_code));
-  const u32 first_special = f.specials == Specials::kIeee           ? f.infinity_code()
-                            : f.specials == Specials::kTopCodeIsNan ? f.nan_code()
-                                                                    : ~0U;
   const u32 lone_nan = f.specials == Specials::kNegativeZeroIsNan ? f.nan_code() : ~0U;
   const u32 special = unsigned_code == f.infinity_code() ? kInfBits : kNanBits;
-  const u32 bits = code == lone_nan ? kNanBits : (unsigned_code >= first_special ? special : finite);
+  const u32 bits = code == lone_nan ? kNanBits : (unsigned_code >= f.first_special_code() ? special : finite);
   return from_bits(bits | ((code & f.sign_bit()) != 0 ? kSignBit : 0));
 }
 

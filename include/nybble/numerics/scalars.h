@@ -92,16 +92,11 @@ struct Scalar {
 
 using bf16 = Scalar<numerics::BFloat16Codec>;
 using f16 = Scalar<numerics::Float16Codec>;
-/// Each of these takes one byte, with its code in the low bits. Finite values saturate.
-using E4M3 = Scalar<numerics::NarrowCodec<Format::kE4M3>>;
-using E5M2 = Scalar<numerics::NarrowCodec<Format::kE5M2>>;
-using E4M3Fnuz = Scalar<numerics::NarrowCodec<Format::kE4M3Fnuz>>;
-using E5M2Fnuz = Scalar<numerics::NarrowCodec<Format::kE5M2Fnuz>>;
-using E4M3B15 = Scalar<numerics::NarrowCodec<Format::kE4M3B15>>;
-using E2M3 = Scalar<numerics::NarrowCodec<Format::kE2M3>>;
-using E3M2 = Scalar<numerics::NarrowCodec<Format::kE3M2>>;
-using E2M1 = Scalar<numerics::NarrowCodec<Format::kE2M1>>;
-using E8M0 = Scalar<numerics::NarrowCodec<Format::kE8M0>>;  ///< rounds up, and ignores the sign
+/// A type for each format: `E4M3`, `E2M1`, `Int8` and so on. Each takes one byte, with its code in the low bits.
+/// Finite values saturate. `E8M0` rounds up, and ignores the sign.
+#define NYBBLE_SCALAR(Name, ...) using Name = Scalar<numerics::NarrowCodec<Format::k##Name>>;
+NYBBLE_FORMATS(NYBBLE_SCALAR)
+#undef NYBBLE_SCALAR
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
 #define NYBBLE_OPERATOR(sign)                                                   \

@@ -3,8 +3,6 @@
 namespace nybble::cpu {
 namespace {
 
-constexpr std::size_t kFormats = static_cast<std::size_t>(Format::kE8M0) + 1;
-
 ScaledTables make_scaled(Format scale_format) {
   ScaledTables tables{};
   for (std::size_t scale = 0; scale < tables.size(); ++scale) {
@@ -25,8 +23,8 @@ const ScaledTables& scaled_tables() {
 
 const ByteTables& byte_tables(Format format) {
   static constexpr auto kTables = [] {
-    std::array<ByteTables, kFormats> tables{};
-    for (std::size_t f = 0; f < kFormats; ++f) {
+    std::array<ByteTables, kFormatCount> tables{};
+    for (std::size_t f = 0; f < kFormatCount; ++f) {
       for (unsigned code = 0; code < 128; ++code) {
         const std::uint16_t bits = numerics::to_bfloat16(numerics::decode(static_cast<Format>(f), code));
         tables[f].values[code] = bits;

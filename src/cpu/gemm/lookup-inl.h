@@ -53,12 +53,19 @@ class ByteLookup {
   explicit ByteLookup(Format format) : ByteLookup(byte_tables(format), numerics::spec(format)) {}
 
   HWY_INLINE void operator()(U8s codes, U32s* HWY_RESTRICT out) const {
-    U8s low{_mm512_permutex2var_epi8(low_[0].raw, codes.raw, low_[1].raw)};
-    U8s high = hn::OrAnd(U8s{_mm512_permutex2var_epi8(high_[0].raw, codes.raw, high_[1].raw)}, codes, sign_);
-    if (HWY_UNLIKELY(negative_zero_is_nan_)) {
-      const U8s nans = hn::VecFromMask(kU8, hn::Eq(codes, sign_));
-      low = hn::Or(low, nans);
-      high = hn::Or(high, nans);
+    U8s low;
+    U8s high;
+    const auto find = [&](U8s indices) NYBBLE_LAMBDA {
+      low = U8s{_mm512_permutex2var_epi8(low_[0].raw, indices.raw, low_[1].raw)};
+      high = hn::OrAnd(U8s{_mm512_permutex2var_epi8(high_[0].raw, indices.raw, high_[1].raw)}, codes, sign_);
+    };
+    if (HWY_LIKELY(has_negative_zero_)) {
+      find(codes);
+    } else {
+      find(is_integer_ ? hn::BitCast(kU8, hn::Abs(hn::BitCast(kI8, codes))) : codes);
+      const auto only_sign = hn::Eq(codes, hn::Set(kU8, only_sign_));
+      low = hn::IfThenElse(only_sign, hn::Set(kU8, only_sign_value_ & 0xFF), low);
+      high = hn::IfThenElse(only_sign, hn::Set(kU8, only_sign_value_ >> 8), high);
     }
     out[0] = hn::BitCast(kU32, hn::InterleaveLower(kU8, low, high));
     out[1] = hn::BitCast(kU32, hn::InterleaveUpper(kU8, low, high));
@@ -69,12 +76,18 @@ class ByteLookup {
       : low_{hn::LoadU(kU8, tables.low.data()), hn::LoadU(kU8, &tables.low[64])},
         high_{hn::LoadU(kU8, tables.high.data()), hn::LoadU(kU8, &tables.high[64])},
         sign_(hn::Set(kU8, format.sign_bit() & 0x80)),
-        negative_zero_is_nan_(format.specials == numerics::Specials::kNegativeZeroIsNan) {}
+        only_sign_(format.sign_bit()),
+        only_sign_value_(numerics::to_bfloat16(numerics::decode(format, only_sign_))),
+        has_negative_zero_(only_sign_value_ == 0x8000),
+        is_integer_(format.is_integer()) {}
 
   U8s low_[2];
   U8s high_[2];
   U8s sign_;
-  bool negative_zero_is_nan_;
+  u8 only_sign_;  // the code that is -0, NaN, or the lowest integer
+  u16 only_sign_value_;
+  bool has_negative_zero_;
+  bool is_integer_;
 };
 
 /// E2M1 codes times FP8 scales for blocks of 16, or of 32, in order. Each scale has a table of its own.

@@ -32,7 +32,8 @@ ScaleRange range_of(std::span<const float> scales) {
 
 bool is_zero_block(const QuantizedMatrix& q, Index scale_row, Index scale_col) {
   const auto end = [](Index block, int shift, Index size) { return std::min((block + 1) << shift, size); };
-  const u32 magnitude = numerics::spec(q.scheme.format).sign_bit() - 1;
+  const numerics::FormatSpec format = numerics::spec(q.scheme.format);
+  const u32 magnitude = format.is_integer() ? ~0U : format.sign_bit() - 1;
   const Index first_col = scale_col << q.col_shift;
   const Index cols = end(scale_col, q.col_shift, q.cols) - first_col;
   u32 seen = 0;

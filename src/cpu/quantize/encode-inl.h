@@ -127,7 +127,10 @@ HWY_NOINLINE void encode_rows(const Tile<T> tile, const QuantizeTarget& target, 
       if (!kPacked && format.specials == numerics::Specials::kNegativeZeroIsNan) {
         signs = hn::IfThenZeroElse(hn::Eq(unsigned_codes, hn::Zero(kU8)), signs);
       }
-      const U8s codes = hn::OrAnd(unsigned_codes, signs, sign_bit);
+      U8s codes = hn::OrAnd(unsigned_codes, signs, sign_bit);
+      if (!kPacked && format.is_integer()) {
+        codes = hn::MaskedSubOr(unsigned_codes, hn::TestBit(signs, sign_bit), hn::Zero(kU8), unsigned_codes);
+      }
       if constexpr (kPacked) {
         const U16s pairs = hn::BitCast(kU16, codes);
         store_up_to(hn::TruncateTo(kHalfU8, hn::Or(pairs, hn::ShiftRight<4>(pairs))), kHalfU8, out + (col >> 1),

@@ -34,24 +34,30 @@ HWY_INLINE U8s load_codes(const u8* row, Index col, Index count) {
 /// subnormals at full speed, do the rest. One multiplication then corrects the bias.
 class VectorDecoder {
  public:
-  explicit VectorDecoder(Format format) : VectorDecoder(numerics::spec(format), format == Format::kE5M2Fnuz) {}
+  explicit VectorDecoder(Format format) : VectorDecoder(numerics::spec(format)) {}
 
   /// Gives `2 * kLanes` values, each `bias_factor()` times too small.
   HWY_INLINE void operator()(hn::Vec<hn::Half<hn::ScalableTag<u8>>> bytes, F32s& low, F32s& high) const {
     const U16s codes = hn::PromoteTo(kU16, bytes);
-    const auto spread = hn::ShiftRightSame(hn::BitCast(kI16, hn::Mul(codes, to_top_)), exponent_gap_);
-    const U16s halves = hn::IfThenElse(hn::Eq(hn::And(codes, nan_mask_), nan_code_), hn::Set(kU16, 0x7E00),
-                                       hn::And(hn::BitCast(kU16, spread), field_mask_));
+    const auto at_top = hn::BitCast(kI16, hn::Mul(codes, to_top_));
+    if (HWY_UNLIKELY(is_integer_)) {
+      low = hn::ConvertTo(kF32, hn::PromoteLowerTo(kI32, at_top));
+      high = hn::ConvertTo(kF32, hn::PromoteUpperTo(kI32, at_top));
+      return;
+    }
+    const U16s fields = hn::And(hn::BitCast(kU16, hn::ShiftRightSame(at_top, exponent_gap_)), field_mask_);
+    const auto rank = hn::BitCast(kI16, hn::Xor(hn::And(codes, rank_mask_), rank_flip_));
+    const auto special = hn::RebindMask(kU16, hn::Gt(rank, last_finite_rank_));
+    const U16s halves = hn::IfThenElse(special, hn::Or(fields, special_bits_), fields);
     if (HWY_UNLIKELY(top_exponent_is_finite_)) {
-      // Float16 would read these as Inf or NaN, so decode half of each and add it twice.
-      const auto top = hn::Eq(hn::And(codes, hn::Set(kU16, 0x7C)), hn::Set(kU16, 0x7C));
-      const U16s lowered = hn::MaskedSubOr(halves, top, halves, hn::Set(kU16, 0x400));
-      F32s extra_low;
-      F32s extra_high;
-      convert(lowered, low, high);
-      convert(hn::IfThenElseZero(top, lowered), extra_low, extra_high);
-      low = hn::Add(low, extra_low);
-      high = hn::Add(high, extra_high);
+      // Float16 would read these as Inf or NaN, so decode half of each and double it.
+      const auto top = hn::AndNot(special, hn::Eq(hn::And(fields, hn::Set(kU16, 0x7C00)), hn::Set(kU16, 0x7C00)));
+      F32s factor_low;
+      F32s factor_high;
+      convert(hn::MaskedSubOr(halves, top, halves, hn::Set(kU16, 0x400)), low, high);
+      convert(hn::IfThenElse(top, hn::Set(kU16, 0x4000), hn::Set(kU16, 0x3C00)), factor_low, factor_high);
+      low = hn::Mul(low, factor_low);
+      high = hn::Mul(high, factor_high);
     } else {
       convert(halves, low, high);
     }
@@ -60,14 +66,25 @@ class VectorDecoder {
   [[nodiscard]] float bias_factor() const { return bias_factor_; }
 
  private:
-  VectorDecoder(const numerics::FormatSpec& f, bool top_exponent_is_finite)
+  using Specials = numerics::Specials;
+
+  explicit VectorDecoder(const numerics::FormatSpec& f)
       : to_top_(hn::Set(kU16, 1 << (16 - f.bits()))),
         field_mask_(hn::Set(kU16, 0x8000 | ((f.sign_bit() - 1) << (10 - f.mantissa_bits)))),
-        nan_mask_(hn::Set(kU16, f.specials == numerics::Specials::kNegativeZeroIsNan ? 0xFF : 0x7F)),
-        nan_code_(hn::Set(kU16, f.has_nan() ? f.nan_code() : 0x100)),
+        rank_mask_(hn::Set(kU16, f.sign_bit() - 1)),
+        rank_flip_(hn::Zero(kU16)),
+        special_bits_(hn::Set(kU16, f.specials == Specials::kIeee ? 0x7C00 : 0x7E00)),
+        last_finite_rank_(hn::Set(kI16, std::min(f.first_special_code(), 0x100U) - 1)),
         exponent_gap_(5 - f.exponent_bits),
-        bias_factor_(numerics::power_of_two(15 - f.bias)),
-        top_exponent_is_finite_(top_exponent_is_finite) {}
+        bias_factor_(numerics::power_of_two(f.is_integer() ? -7 - f.bias - f.mantissa_bits : 15 - f.bias)),
+        top_exponent_is_finite_(f.exponent_bits == 5 && f.specials != Specials::kIeee),
+        is_integer_(f.is_integer()) {
+    if (f.specials == Specials::kNegativeZeroIsNan) {
+      rank_flip_ = rank_mask_;
+      rank_mask_ = hn::Set(kU16, 0xFF);
+      last_finite_rank_ = hn::Set(kI16, 2 * f.sign_bit() - 2);
+    }
+  }
 
   static HWY_INLINE void convert(U16s halves, F32s& low, F32s& high) {
     const hn::Rebind<Float16, hn::ScalableTag<float>> tag;
@@ -77,11 +94,14 @@ class VectorDecoder {
 
   U16s to_top_;
   U16s field_mask_;
-  U16s nan_mask_;
-  U16s nan_code_;
+  U16s rank_mask_;  // with `rank_flip_`, orders the codes so that Inf and NaN come last
+  U16s rank_flip_;
+  U16s special_bits_;
+  hn::Vec<hn::ScalableTag<std::int16_t>> last_finite_rank_;
   int exponent_gap_;
   float bias_factor_;
   bool top_exponent_is_finite_;
+  bool is_integer_;
 };
 
 /// The factors of `count` columns of a row, `1 << shift` apart.

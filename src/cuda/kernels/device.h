@@ -196,7 +196,7 @@ NYBBLE_DEVICE void decode_pair(u32 pair, float& low, float& high) {
   }
 #endif
   constexpr numerics::FormatSpec f = numerics::spec(kFormat);
-  if constexpr (!f.has_nan() || kFormat == Format::kE5M2) {
+  if constexpr (f.specials == (f.exponent_bits == 5 ? numerics::Specials::kIeee : numerics::Specials::kNone)) {
     // With its fields moved to where float16 has them, a code is off by a power of two, subnormals included.
     const u32 codes = (pair & 0xFFU) | (pair & 0xFF00U) << 8;
     const u32 signs = codes & (f.sign_bit() * 0x10001U);

@@ -10,6 +10,7 @@ import re
 from nybble.jit.tracing.graph import Graph, Step
 from nybble.jit.tracing.operations import WIDE_FORMATS
 from nybble.jit.tracing.value import CONDITIONS, Line
+from nybble.schemes import FORMATS
 
 _LIBRARY = "::nybble::elementary::"
 _SPELLINGS = {
@@ -48,7 +49,7 @@ def _expression(step: Step, operands: list[str]) -> str:
     if name == "round_to" and step.detail in WIDE_FORMATS:
         name += "_" + step.detail
     elif name == "round_to":
-        name += f"<::nybble::Format::k{step.detail.upper().replace('FNUZ', 'Fnuz')}>"
+        name += f"<static_cast<::nybble::Format>({FORMATS.index(step.detail)})>"
     return f"{_LIBRARY}{name}({', '.join(operands)})"
 
 

@@ -21,6 +21,11 @@ struct Routes {
   std::int64_t slots = 0;
 };
 
+/// Fills `chosen` with each token's `k` experts of the highest `scores`, best first, and `mask` with 1 for those and 0
+/// for the rest. `scores` is [..., experts], on the host. Of equal scores the first wins, and a NaN beats any number.
+NYBBLE_API void choose_experts(const Context& ctx, const TensorView& scores, std::int64_t k,
+                               std::span<std::int64_t> chosen, std::span<std::uint8_t> mask);
+
 /// Fills `links`, on the host, so that rows are ordered by expert and then by token. `mask` is [tokens, experts], and
 /// its slots are the experts. Only the first `rows` are used. If there are `offsets`, each expert's rows move that far.
 NYBBLE_API void route_by_mask(std::span<const std::uint8_t> mask, std::int64_t experts,

@@ -44,6 +44,13 @@ nb::object combine(nb::handle rows_object, nb::handle links, nb::handle weights_
       [&](const Context& ctx) { return combine_rows(ctx, rows.view(), routes, weights.view()); });
 }
 
+void choose(nb::handle scores_object, std::int64_t k, nb::handle chosen_object, nb::handle mask_object) {
+  const Array scores("choose_experts", "scores", scores_object);
+  const auto chosen = integers_of<std::int64_t>("choose_experts", "chosen", chosen_object);
+  const auto mask = integers_of<std::uint8_t>("choose_experts", "mask", mask_object);
+  Call(scores).run([&](const Context& ctx) { choose_experts(ctx, scores.view(), k, chosen, mask); });
+}
+
 void by_mask(nb::handle mask, std::int64_t experts, nb::handle offsets, std::int64_t rows, nb::handle links) {
   using Offsets = std::span<const std::int64_t>;
   route_by_mask(integers_of<const std::uint8_t>("moe_permute", "routing_map", mask), experts,
@@ -60,6 +67,7 @@ void bind(nb::module_& module) {
   module.def("spread_rows", spread, "tokens"_a, "links"_a, "rows"_a, "weights"_a.none(), "dot_with"_a.none());
   module.def("combine_rows", combine, "rows"_a, "links"_a, "weights"_a.none());
   module.def("route_by_mask", by_mask, "mask"_a, "experts"_a, "offsets"_a.none(), "rows"_a, "links"_a);
+  module.def("choose_experts", choose);
   module.def("route_by_index", by_index);
 }
 

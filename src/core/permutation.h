@@ -21,4 +21,10 @@ NYBBLE_BACKEND_FUNCTION(void, spread_rows, const RowExchange& exchange);
 /// Writes `tokens`.
 NYBBLE_BACKEND_FUNCTION(void, combine_rows, const RowExchange& exchange);
 
+namespace cpu {
+
+/// `chosen` is [tokens, k], and `mask` is shaped like `scores`.
+void top_k(const Context& ctx, const Matrix& scores, Index k, std::int64_t* chosen, std::uint8_t* mask);
+
+}  // namespace cpu
 }  // namespace nybble

@@ -57,6 +57,21 @@ std::vector<Index> ranked(std::span<const std::int64_t> choices) {
 
 }  // namespace
 
+void choose_experts(const Context& ctx, const TensorView& scores, std::int64_t k, std::span<std::int64_t> chosen,
+                    std::span<std::uint8_t> mask) {
+  check_values("choose_experts", "scores", scores, ctx);
+  check_device("choose_experts", "scores", scores.device, {});
+  if (scores.shape.rank() < 1 || k < 1 || k > scores.shape[-1] || scores.shape[-1] > INT32_MAX) {
+    throw ShapeError("choose_experts: scores has shape ", scores.shape, " and k is ", k,
+                     ", expected [..., experts] with 1 <= k <= experts < 2^31");
+  }
+  if (std::ssize(chosen) != scores.shape.count(1) * k || std::ssize(mask) != scores.count()) {
+    throw ShapeError("choose_experts: chosen and mask have ", chosen.size(), " and ", mask.size(),
+                     " entries, expected ", scores.shape.count(1) * k, " and ", scores.count());
+  }
+  cpu::top_k(ctx, matrix_of(with_mergeable_rows(ctx, scores)), k, chosen.data(), mask.data());
+}
+
 void route_by_mask(std::span<const std::uint8_t> mask, std::int64_t experts, std::span<const std::int64_t> offsets,
                    std::int64_t rows, std::span<Link> links) {
   check_links("route_by_mask", mask.size(), experts, rows, links);

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from support import DTYPES, threads
 
 from nybble.errors import ArgumentError, ShapeError
 from nybble.pytorch import router
@@ -69,6 +70,23 @@ def test_the_auxiliary_loss_matches_its_formula_and_survives_a_masked_expert(nam
     torch.testing.assert_close(loss, expected.mean(0) @ (routing_map.sum(0) / 14) * 6 * 0.01)
     assert torch.autograd.grad(loss, logits)[0].isfinite().all()
     assert router.fused_moe_aux_loss(scores[:0], routing_map[:0].sum(0), 0, 6, 2, 0.01) == 0
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("tokens", "experts", "topk"), [(0, 4, 1), (1, 1, 1), (67, 5, 5), (700, 131, 8)])
+def test_the_choice_is_that_of_a_stable_sort(target, dtype, tokens, experts, topk):
+    special = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, -math.nan])
+    values = torch.cat([torch.randn(60), special]).to(dtype)  # few, so that there are ties
+    logits = values[torch.randint(len(values), (tokens, experts))]
+    order = logits.sort(descending=True, stable=True).indices
+    expected = torch.zeros(tokens, experts, dtype=torch.bool).scatter_(1, order[:, :topk], True)
+
+    for count, view in ((1, logits), (2, logits.T.contiguous().T), (2, logits.repeat_interleave(2, 1)[:, ::2])):
+        with threads(count):
+            probs, routing_map = router.fused_topk_with_score_function(view, topk, False, 0, 0, 0, "softmax", None)
+        assert routing_map.equal(expected)
+        assert probs[logits.isnan().any(1)].isnan().any(1).all()
 
 
 @pytest.mark.cpu_only

@@ -1,6 +1,7 @@
 """The tables of PyTorch's modules, eager and compiled. Unless a name says otherwise, both passes are timed."""
 
 import copy
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -150,8 +151,9 @@ def attended(kind: str) -> Feature:
 
 
 def rotated(case: Input) -> Pair:
-    x = case.tensor()
-    t = x.unflatten(1, (1, -1, 64)) if case.cols % 64 == 0 else x[:, None, None, : case.cols // 2 * 2]
+    """Four heads, with an even number of channels."""
+    channels = (case.cols + 7) // 8 * 2
+    t = dataclasses.replace(case, cols=4 * channels).tensor().unflatten(1, (1, 4, channels))
     return pick(attention.rotations(t), "ours", "formula")
 
 

@@ -70,7 +70,7 @@ class Case:
     def lengths(self):
         queries, keys = self.real_queries, self.real_keys
         if self.lengths_from == "shape":
-            return {"attention_mask": self.hidden}  # read only under "arbitrary"
+            return {"attention_mask": self.hidden if self.mask_type == "arbitrary" else None}
         if self.lengths_from == "mask":
             masks = ~queries[:, None, None], ~keys[:, None, None]
             return {"attention_mask": masks[0] if keys is queries else masks}
@@ -312,3 +312,32 @@ def test_bad_arguments_are_named(error, message, change):
     operands = dict.fromkeys(["query_layer", "key_layer", "value_layer"], torch.ones(5, 3, 2, 8))
     with pytest.raises(error, match=message):
         te.DotProductAttention(2, 8)(**operands | change)
+
+
+@pytest.mark.parametrize("mask_type", ["causal", "no_mask"])
+def test_a_mask_of_keys_is_read_under_a_type_without_padding(mask_type):
+    q, k, v = torch.randn(3, 2, 20, HEADS, 8)
+    keys = torch.rand(2, 1, 1, 20) < 0.4
+    future = torch.ones(20, 20, dtype=torch.bool).triu(1) & (mask_type == "causal")
+    layer = te.DotProductAttention(HEADS, 8, qkv_format="bshd")
+
+    result = layer(q, k, v, keys, attn_mask_type=mask_type)
+
+    torch.testing.assert_close(result, layer(q, k, v, keys | future, attn_mask_type="arbitrary"))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("form", ["true hides", "true keeps", "added", "flat"])
+def test_a_causal_type_refuses_the_padding_that_it_would_miss(form):
+    def mask(real):
+        seen = real[:, None, None] & torch.ones(5, 5, dtype=torch.bool).tril()
+        return {"true hides": ~seen, "true keeps": seen, "added": ~seen * -1e9, "flat": real.long()}[form]
+
+    x, real = torch.randn(2, 5, HEADS, 8), torch.arange(5) < torch.tensor([[5], [3]])
+    layer = te.DotProductAttention(HEADS, 8, qkv_format="bshd")
+
+    assert layer(x, x, x, mask(real), cu_seqlens_q=totals([5, 5])).equal(layer(x, x, x))
+    with pytest.raises(ArgumentError, match="hides a sequence's first token"):
+        layer(x, x, x, mask(real.flip(1)))
+    with pytest.raises(ArgumentError, match="cu_seqlens_q has a length other than"):
+        layer(x, x, x, cu_seqlens_q=totals([5, 3]))

@@ -9,6 +9,8 @@ from plain_attention import attend, scores_of
 from test_attention import Case, every_kind_of_batch
 from test_kv_cache import RAGGED, Model, assert_decodes_as_a_full_pass
 
+import nybble.pytorch as te
+from nybble.errors import ArgumentError
 from nybble.pytorch.attention import _flash
 
 pytestmark = pytest.mark.cpu_only
@@ -80,3 +82,11 @@ def test_a_ragged_cache_is_read_in_place(calls, layout):
     assert_decodes_as_a_full_pass(layers, RAGGED, layers.new_cache())
 
     assert sum("seqused_k" in options for options in calls) == 2 * len(RAGGED)
+
+
+def test_a_bound_on_the_lengths_that_is_too_small_is_refused(calls):
+    x, lengths = torch.randn(12, 2, 8), torch.tensor([0, 5, 12])
+    layer = te.DotProductAttention(2, 8, qkv_format="thd", attn_mask_type="padding")
+
+    with pytest.raises(ArgumentError, match="longer than max_seqlen_q"):
+        layer(x, x, x, cu_seqlens_q=lengths, cu_seqlens_kv=lengths, max_seqlen_q=6, max_seqlen_kv=6)

@@ -71,7 +71,7 @@ def test_a_layer_matches_plain_arithmetic(name, layout, has_angles):
     if is_decoder:
         given["encoder_output"] = laid_out(memories, layout)
         given["enc_dec_attn_mask_type"] = "no_mask" if layout == "sbhd" else "padding"
-        given["enc_dec_attn_mask"] = padding_mask(lengths), padding_mask(memory_lengths)
+        given["enc_dec_attn_mask"] = None if layout == "sbhd" else (padding_mask(lengths), padding_mask(memory_lengths))
         given["cu_seqlens_kv"] = totals(memory_lengths) if layout == "thd" else None
 
     y = layer(laid_out(sequences, layout), rotary_pos_emb=freqs, **given)
@@ -246,7 +246,7 @@ def test_a_layer_compiles_whole(layout):
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     for lengths in ([20, 4], [9, 20]):  # the second has the compiler make its sizes symbolic
         x = laid_out([torch.randn(n, HIDDEN) for n in lengths], layout).requires_grad_()
-        options = {"rotary_pos_emb": angles(), "cu_seqlens_q": totals(lengths)}
+        options = {"rotary_pos_emb": angles(), "cu_seqlens_q": totals(lengths) if layout == "thd" else None}
         with te.autocast(recipe=recipe.MXFP8BlockScaling()):
             y, expected = compiled(x, **options), layer(x, **options)
         assert_same_function(y, expected, [x, *layer.parameters()], 1e-6)

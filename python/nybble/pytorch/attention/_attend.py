@@ -14,16 +14,11 @@ import torch
 import torch.nn.functional as F
 
 from nybble.errors import ArgumentError
-from nybble.pytorch._autograd_state import dispatch_mode_count
 from nybble.pytorch.attention import _flash, _piecewise
-from nybble.pytorch.attention._common import autocast_dtype
+from nybble.pytorch.attention._common import autocast_dtype, is_traced
 from nybble.pytorch.attention._problem import SCHEMA, TENSOR_FIELDS, UNBOUNDED, Problem, Result
 
 Tensor = torch.Tensor
-
-
-def _is_traced(x: Tensor) -> bool:
-    return torch.compiler.is_compiling() or x.is_meta or dispatch_mode_count() > 0
 
 
 def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:
@@ -101,7 +96,7 @@ def _backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
     out, log_sums, *tensors = ctx.saved_tensors
     problem = Problem(*tensors, *ctx.settings)
     needs_bias_grad = ctx.needs_input_grad[Problem._fields.index("bias")]
-    grads = (_gradients_operator if _is_traced(grad) else _gradients)(grad, out, log_sums, needs_bias_grad, *problem)
+    grads = (_gradients_operator if is_traced(grad) else _gradients)(grad, out, log_sums, needs_bias_grad, *problem)
     grad_bias, grad_sinks = grads[3] if needs_bias_grad else None, None if problem.sinks is None else grads[-1]
     return *grads[:3], grad_bias, grad_sinks, *[None] * (len(problem) - 5)
 
@@ -139,11 +134,15 @@ def _has_fused_backend(problem: Problem, is_causal: bool) -> bool:
     if query.is_cuda:
         is_masked_twice = is_causal and problem.bias is not None
         return query.dtype != torch.float64 and query.shape[-1] % 8 == 0 and problem.dropout < 1 and not is_masked_twice
-    return problem.dropout == 0 and problem.bias is None and key.shape[1] >= _piecewise.FEWEST_UNMASKED_KEYS
+    return problem.dropout == 0 and problem.bias is None
 
 
 def _call_pytorch(problem: Problem, is_causal: bool) -> Tensor:
     query, key, value = (x.transpose(1, 2) for x in (problem.query, problem.key, problem.value))
+    if query.is_cpu and key.shape[2] < _piecewise.FEWEST_UNMASKED_KEYS:
+        mask = query.new_full((query.shape[2], key.shape[2]), -torch.inf).triu_(1 if is_causal else key.shape[2])
+        out = F.scaled_dot_product_attention(query, key, value, mask, scale=problem.scale, enable_gqa=True)
+        return out.transpose(1, 2)
     if query.is_cpu and query.shape[2] == 1 and not is_causal:
         out = F.scaled_dot_product_attention(_piecewise.fold_heads(query, key), key, value, scale=problem.scale)
         return _piecewise.unfold_heads(out, query).transpose(1, 2)
@@ -161,12 +160,14 @@ def _call_pytorch(problem: Problem, is_causal: bool) -> Tensor:
 
 def attend(problem: Problem) -> tuple[Tensor, Tensor | None]:
     """The output, with the shape of the queries, and each head's largest score if it is needed."""
+    if problem.left != UNBOUNDED and problem.left >= max(problem.query.shape[1], problem.key.shape[1]):
+        problem = problem._replace(left=UNBOUNDED)
     is_causal = _causal_flag(problem)
     if is_causal is not None and _has_fused_backend(problem, is_causal):
         return _call_pytorch(problem, is_causal), None
     if problem.dropout:
         problem = problem._replace(dropout_state=torch.randint(2**63 - 1, (2,), device=problem.query.device))
-    if _is_traced(problem.query):
+    if is_traced(problem.query):
         out, _, max_logit, _ = _forward_operator(*problem)
     else:
         out, _, max_logit, _ = (_Attention.apply if torch.is_grad_enabled() else _forward)(*problem)

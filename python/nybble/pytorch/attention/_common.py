@@ -9,11 +9,16 @@ import torch
 
 from nybble._arguments import check_type, refuse_unless
 from nybble.errors import ArgumentError, ArgumentTypeError
+from nybble.pytorch._autograd_state import dispatch_mode_count
 from nybble.pytorch.base import check_size
 
 Tensor = torch.Tensor
 
 LAYOUTS = ("sbhd", "bshd", "thd")
+
+
+def is_traced(x: Tensor) -> bool:
+    return torch.compiler.is_compiling() or x.is_meta or dispatch_mode_count() > 0
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -58,6 +63,14 @@ def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
     check_type(name, tensor, Tensor)
     if tensor.device != device:
         raise ArgumentError(f"{name} is on device {tensor.device}, expected {device}")
+
+
+def check_holds(condition: Tensor, message: str) -> None:
+    """On a GPU or in a compiled graph this is an assertion, so that nothing waits for the values."""
+    if not condition.is_cpu or is_traced(condition):
+        torch._assert_async(condition, message)
+    elif not condition:
+        raise ArgumentError(message)
 
 
 def check_hints(owner: str, hints: Collection[str]) -> None:

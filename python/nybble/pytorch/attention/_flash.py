@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from nybble.pytorch.attention._common import check_holds
 from nybble.pytorch.attention._problem import UNBOUNDED, Problem, Result
 from nybble.pytorch.attention._spans import token_positions
 
@@ -77,7 +78,16 @@ def _zeroed(x: Tensor, gaps: Tensor | None) -> Tensor:
     return (x if gaps is None else x.masked_fill_(gaps[:, None, None], 0)).contiguous()
 
 
+def _check_longest(problem: Problem) -> None:
+    """The kernel would leave the rest of a longer sequence unwritten."""
+    query_spans, key_spans = _spans(problem)
+    if query_spans is not None and key_spans is not None and problem.longest and not problem.is_cached:
+        fits = (torch.maximum(query_spans[1], key_spans[1]) <= problem.longest).all()
+        check_holds(fits, f"a sequence is longer than max_seqlen_q and max_seqlen_kv, which allow {problem.longest}")
+
+
 def forward(problem: Problem) -> Result:
+    _check_longest(problem)
     operands, arguments, options = _arguments(problem)
     if problem.is_cached and problem.key_spans is not None:
         options["seqused_k"] = F.pad(F.pad(problem.key_spans[1, :, None], (1, 0)).flatten(), (0, 1))

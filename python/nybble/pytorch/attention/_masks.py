@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from nybble.errors import ArgumentError, ArgumentTypeError, ShapeError
-from nybble.pytorch.attention._common import check_choice, check_device
+from nybble.pytorch.attention._common import check_choice, check_device, check_holds
 from nybble.pytorch.attention._problem import UNBOUNDED
 from nybble.pytorch.attention._spans import row_spans
 
@@ -31,6 +31,7 @@ _MASK_TYPES = (
 
 class Masking(NamedTuple):
     is_padded: bool
+    is_causal: bool
     is_arbitrary: bool
     left: int
     right: int
@@ -50,7 +51,8 @@ def parse_masking(mask_type: str, window: Window, bottom_right: bool | None, is_
         right, bottom_right = 0, is_cached or "bottom_right" in mask_type
     elif (left, right) == (UNBOUNDED, 0):  # what Transformer Engine fills in for a causal type
         right = UNBOUNDED
-    return Masking("padding" in mask_type, mask_type == "arbitrary", left, right, bottom_right is not False)
+    kinds = "padding" in mask_type, "causal" in mask_type, mask_type == "arbitrary"
+    return Masking(*kinds, left, right, bottom_right is not False)
 
 
 def _check_boolean(mask: Tensor, device: torch.device) -> None:
@@ -68,9 +70,37 @@ def _check_broadcasts(name: str, tensor: Tensor, shape: Sequence[int | None]) ->
         raise ShapeError(f"{name} has shape {list(tensor.shape)}, expected one that broadcasts to [{expected}]")
 
 
+def adds_to_scores(masking: Masking, mask: Mask) -> bool:
+    """Whether `mask` hides scores one by one. Beside a causal type, one with a row for each query is its own mask."""
+    if masking.is_arbitrary:
+        return True
+    if mask is None or masking.is_padded:
+        return False
+    return not (masking.is_causal and isinstance(mask, Tensor)) or (mask.ndim == 4 and mask.shape[2] == 1)
+
+
+def check_is_causal(mask: Tensor, query: Tensor, has_window: bool) -> None:
+    """Megatron-LM and transformers pass a mask beside a causal type, in forms of their own.
+
+    Reading it would cost the fused kernels, and it adds nothing unless it pads on the left.
+    """
+    rows, tokens = query.shape[:2]
+    if mask.numel() == 0 or tokens < 2:
+        return
+    if mask.ndim == 4 and mask.shape[0] == rows and not has_window:
+        sees_first = mask[:, :, -1, 0] != mask[:, :, 0, -1]  # the second is hidden, whichever value says so
+    elif mask.shape == (rows, tokens) and not (rows == tokens and mask.dtype == torch.bool):
+        sees_first = mask[:, 0] != 0
+    else:
+        return
+    check_holds(sees_first.all(), "attention_mask hides a sequence's first token, expected a mask type with 'padding'")
+
+
 def with_arbitrary_mask(bias: Tensor | None, mask: Mask, query: Tensor, shape: Sequence[int | None]) -> Tensor:
     if not isinstance(mask, Tensor):
-        raise ArgumentTypeError(f"attention_mask is a {type(mask).__name__}, but type 'arbitrary' needs a tensor")
+        raise ArgumentTypeError(
+            f"attention_mask is a {type(mask).__name__}, expected a tensor, or a mask type with 'padding'"
+        )
     _check_boolean(mask, query.device)
     mask = mask[(None,) * max(4 - mask.ndim, 0)]
     _check_broadcasts("attention_mask", mask, shape)

@@ -18,19 +18,22 @@ from nybble.pytorch.attention._common import (
     check_choice,
     check_context_group,
     check_device,
+    check_holds,
     check_positive,
     check_probability,
 )
 from nybble.pytorch.attention._masks import (
     Mask,
     Window,
+    adds_to_scores,
+    check_is_causal,
     default_slopes,
     paddings,
     parse_masking,
     score_terms,
     with_arbitrary_mask,
 )
-from nybble.pytorch.attention._problem import Problem
+from nybble.pytorch.attention._problem import UNBOUNDED, Problem
 from nybble.pytorch.attention._spans import check_indices, packed_spans, row_spans
 from nybble.pytorch.attention.inference import InferenceParams
 from nybble.pytorch.base import Device, TransformerEngineBaseModule, default_device
@@ -69,6 +72,12 @@ def _given_spans(name: str, x: Tensor, is_packed: bool, totals: Tensor | None, s
     if is_packed:
         return packed_spans(name, totals, starts, x.device)
     return row_spans(check_indices(name, totals, x.device, x.shape[0] + 1).diff(), x.shape[1])
+
+
+def _check_full(name: str, totals: Tensor | None, x: Tensor) -> None:
+    if totals is not None:
+        is_full = (check_indices(name, totals, x.device, x.shape[0] + 1).diff() == x.shape[1]).all()
+        check_holds(is_full, f"{name} has a length other than the tensor's, expected a mask type with 'padding'")
 
 
 def _with_lengths(
@@ -284,8 +293,9 @@ class DotProductAttention(TransformerEngineBaseModule):
 
         Args:
             attention_mask: Boolean, with True where it **hides**. A padding type takes [batch, 1, 1, tokens], padded on
-                either side, or a (query, key) pair of those. "arbitrary" takes one that broadcasts to
-                [batch, heads, queries, keys]. Other types do not read it.
+                either side, or a (query, key) pair of those. "arbitrary" and "no_mask" take one that broadcasts to
+                [batch, heads, queries, keys]. A causal type reads one of [batch, 1, 1, keys], and takes any other to
+                be its own mask, unless that pads on the left, which is an error.
             cu_seqlens_q, cu_seqlens_kv: For a padding type, running totals of the real lengths, [batch + 1], in place
                 of the mask.
             cu_seqlens_q_padded, cu_seqlens_kv_padded: Where packed sequences start, if they have gaps between them.
@@ -321,8 +331,13 @@ class DotProductAttention(TransformerEngineBaseModule):
         if self.tp_size > 1 and core_attention_bias_type == "alibi" and alibi_slopes is None:
             alibi_slopes = self._own_slopes(query.device)
         bias, slopes = score_terms(core_attention_bias_type, core_attention_bias, alibi_slopes, scale, query, scores)
-        if masking.is_arbitrary:
+        if adds_to_scores(masking, attention_mask):
             bias = with_arbitrary_mask(bias, attention_mask, query, scores)
+        elif isinstance(attention_mask, Tensor) and not masking.is_padded:
+            check_is_causal(attention_mask, query, masking.left != UNBOUNDED)
+        if not masking.is_padded:
+            _check_full("cu_seqlens_q", cu_seqlens_q, query)
+            _check_full("cu_seqlens_kv", cu_seqlens_kv, key)
         longest = max(queries, key.shape[1])
         if is_packed:
             longest = 0 if max_seqlen_q is None or max_seqlen_kv is None else max(int(max_seqlen_q), int(max_seqlen_kv))

@@ -42,7 +42,7 @@ def plan_for(key: str) -> Plan:
     table = {}
     for role in ROLES:
         pair = [schemes.from_native(next(base)).replace(**changes) for changes in settings[role]]
-        rowwise, columnwise = (scheme.on(settings["chip"]) for scheme in pair) if settings["chip"] else pair
+        rowwise, columnwise = pair if settings["chip"] is None else (scheme.on(settings["chip"]) for scheme in pair)
         table[role] = rowwise, columnwise
     delayed = settings.get("delayed")
     stochastic = {role for role, pair in table.items() if any(scheme.rounding == "stochastic" for scheme in pair)}

@@ -15,7 +15,7 @@ import nybble
 import nybble.pytorch as te
 from nybble import _core, recipe
 from nybble.errors import ArgumentError, NybbleError, ShapeError
-from nybble.pytorch import quantized_weight
+from nybble.pytorch import _weight_state, quantized_weight
 
 OPTIMIZERS = {
     "sgd": lambda p: torch.optim.SGD(p, lr=0.02, weight_decay=0.01),
@@ -41,10 +41,10 @@ class Holder(torch.nn.Module):
 
     def _save_to_state_dict(self, destination, prefix, keep_vars):
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        quantized_weight.save_quantized(self, destination, prefix)
+        _weight_state.save_quantized(self, destination, prefix)
 
     def _load_from_state_dict(self, state_dict, prefix, *args):
-        quantized_weight.load_quantized(self, state_dict, prefix)
+        _weight_state.load_quantized(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
@@ -234,3 +234,12 @@ def test_bad_arguments_are_refused_by_name():
         weight.data.t_()
     with pytest.raises(TypeError, match="recipe"), te.quantized_model_init(recipe="fp8"):
         pass
+
+
+def test_rounded_uniform_values_are_not_turned_into_normal_ones():
+    weight = te.QuantizedTensor.from_values(torch.zeros(64, 64), "mxfp8")
+    with pytest.raises(nybble.NybbleError, match="init_method"):
+        weight.uniform_(-1, 1).erfinv_()  # values that round to 1 would become infinite
+
+    weight.keep_master()
+    assert weight.uniform_(-1, 1).erfinv_().dequantize().std() == pytest.approx(0.5**0.5, rel=0.05)

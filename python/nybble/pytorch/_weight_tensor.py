@@ -338,6 +338,11 @@ def _write(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     values: dict[Store, Tensor] = {}
     for target in targets:
         store = target._store
+        if store.master is None and func is aten.erfinv_.default:
+            raise NybbleError(
+                "erfinv_ would magnify the rounding of a QuantizedTensor, as in a trunc_normal_ that starts with "
+                "uniform_: pass that as init_method, or fill a plain tensor and copy_ it"
+            )
         if store.master is None and (func.overloadpacket not in _OVERWRITES or target._is_being_trained()):
             if torch.compiler.is_compiling():
                 raise NybbleError(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._device import DeviceContext
 
-from nybble._arguments import check_eps
+from nybble._arguments import check_choice, check_eps
 from nybble._arguments import check_size as check_size
 from nybble.errors import ArgumentError, ArgumentTypeError
 from nybble.pytorch import fp8_meta
@@ -245,8 +245,7 @@ class LinearBase(TransformerEngineBaseModule):
 
     def _add_norm(self, size: int, normalization: str, eps: float, zero_centered_gamma: bool) -> None:
         owner = type(self).__name__
-        if normalization not in ("LayerNorm", "RMSNorm"):
-            raise ArgumentError(f"{owner}: normalization is {normalization!r}, expected 'LayerNorm' or 'RMSNorm'")
+        check_choice(f"{owner}: normalization", normalization, ("LayerNorm", "RMSNorm"))
         self.normalization = normalization
         self.eps = check_eps(owner, eps)
         self.zero_centered_gamma = bool(zero_centered_gamma)

@@ -104,6 +104,7 @@ def create_scales(model: torch.nn.Module, recipe: Recipe) -> None:
 
 def plain_state_dict(model: torch.nn.Module) -> dict[str, Any]:
     """The `state_dict` without scaling state or nybble's `_extra_state` keys, for a model of plain PyTorch layers."""
+    check_type("model", model, torch.nn.Module)
     ours: set[str] = set()
     for prefix, module in model.named_modules(remove_duplicate=False):
         keys = ["_extra_state"] if isinstance(module, ExtraStateModule) else []

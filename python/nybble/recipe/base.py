@@ -8,7 +8,7 @@ import enum
 import sys
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-from nybble._arguments import check_type, refuse_unless
+from nybble._arguments import check_choice, check_type, refuse_unless
 from nybble._plan import Plan, plan_for
 from nybble.errors import ArgumentError, ArgumentTypeError
 from nybble.schemes import Scheme
@@ -150,8 +150,7 @@ class Recipe(_PlanCache):
         for field in ("fp8_dpa", "fp8_mha"):
             refuse_unless(name, field, getattr(self, field), False)
         override = getattr(self, "backward_override", None)
-        if override not in _BACKWARD_OVERRIDES:
-            raise ArgumentError(f"{name}: backward_override is {override!r}, expected one of {_BACKWARD_OVERRIDES}")
+        check_choice("backward_override", override, _BACKWARD_OVERRIDES)
         check_type("narrow_cores", self.narrow_cores, str)
         shared = {
             "base": self.base,
@@ -188,6 +187,7 @@ class Recipe(_PlanCache):
     def changes(self, role: str, params: QParams) -> tuple[Changes, Changes]:
         """What differs from `base`, in the row-wise and the column-wise scheme of `role`."""
         check_type(f"the QParams of the {role}", params, QParams)
+        check_type("amax_epsilon", params.amax_epsilon, (float, int))
         if not 0 <= params.amax_epsilon < 3e38:
             raise ArgumentError(f"amax_epsilon is {params.amax_epsilon}, expected 0 or a positive float32")
         shared = {

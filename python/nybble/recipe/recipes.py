@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from nybble._arguments import check_integer, check_type, refuse_unless
+from nybble._arguments import check_choice, check_integer, check_type, refuse_unless
 from nybble.errors import ArgumentError, ArgumentTypeError
 from nybble.recipe.base import Changes, Format, MMParams, QParams, Recipe
 
@@ -125,8 +125,7 @@ class Float8BlockScaling(Recipe):
     def scheme_changes(self, role: str, params: QParams) -> Changes:
         field = {"input": "x", "weight": "w", "gradient": "grad"}[role] + "_block_scaling_dim"
         dimensions = getattr(self, field)
-        if dimensions not in (1, 2):
-            raise ArgumentError(f"Float8BlockScaling: {field} is {dimensions!r}, expected 1 or 2")
+        check_choice(field, dimensions, (1, 2))
         return {**_float32_scales(self, role, params), "block": _block(128, dimensions == 2)}
 
     def settings(self) -> dict[str, Any]:
@@ -232,8 +231,7 @@ class NVFP4BlockScaling(Recipe):
 
     def changes(self, role: str, params: QParams) -> tuple[Changes, Changes]:
         rowwise, columnwise = super().changes(role, params)
-        if self.nvfp4_4over6_err_mode not in ("MAE", "MSE", "mae", "mse"):
-            raise ArgumentError(f"nvfp4_4over6_err_mode is {self.nvfp4_4over6_err_mode!r}, expected 'MAE' or 'MSE'")
+        check_choice("nvfp4_4over6_err_mode", self.nvfp4_4over6_err_mode, ("MAE", "MSE", "mae", "mse"))
         use_256 = role in self._roles("nvfp4_4over6_e4m3_use_256")
         if role not in self._roles("nvfp4_4over6"):
             return rowwise, columnwise
@@ -242,8 +240,7 @@ class NVFP4BlockScaling(Recipe):
 
     def _roles(self, field: str) -> tuple[str, ...]:
         scope = getattr(self, field)
-        if scope not in _SCOPES:
-            raise ArgumentError(f"{field} is {scope!r}, expected one of: {', '.join(_SCOPES)}")
+        check_choice(field, scope, tuple(_SCOPES))
         return _SCOPES[scope]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from nybble._arguments import check_probability, check_type
+from nybble._arguments import check_probability, check_type, integers_of
 from nybble._plan import plan_for
 from nybble.ops import quantize
 from nybble.pytorch._operators import is_traced, operator
@@ -58,7 +58,7 @@ class Reshape(BasicOperation):
 
     def __init__(self, shape: Iterable[int]) -> None:
         super().__init__()
-        self.shape = tuple(shape)
+        self.shape = tuple(integers_of("shape", shape))
 
     def forward(self, input: Tensor) -> Tensor:
         return input.reshape(self.shape)
@@ -69,6 +69,7 @@ class ConstantScale(BasicOperation):
 
     def __init__(self, scale: float) -> None:
         super().__init__()
+        check_type("scale", scale, (float, int, Tensor))
         self.scale = scale
 
     def forward(self, input: Tensor) -> Tensor:

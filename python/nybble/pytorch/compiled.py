@@ -150,8 +150,11 @@ def _experts(m_splits: Tensor | None) -> int:
     return 1 if m_splits is None else len(m_splits)
 
 
+_literal = functools.lru_cache(maxsize=256)(ast.literal_eval)
+
+
 def _layout(rows: int, columns: int, rest: str) -> Layout:
-    return rows, columns, *ast.literal_eval(rest)  # type: ignore[return-value]
+    return rows, columns, *_literal(rest)  # type: ignore[return-value]
 
 
 @torch.library.custom_op("nybble::linear_backward", mutates_args=(), tags=_TAGS)

@@ -1,5 +1,6 @@
 """Delayed scaling on several ranks, which need not run the same layers."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -127,3 +128,35 @@ def _other_layers(rank, size):
 def test_ranks_may_have_built_other_layers():
     with ranks.Pool(2) as pool:  # its ranks are left with unequal counts
         pool.run(_other_layers)
+
+
+def _trained(rank, context, inside):
+    """Gradients, and then the state, of steps whose amaxes differ by rank and by step."""
+    torch.manual_seed(0)
+    layers, found = [te.Linear(8, 8) for _ in range(2)], []
+    torch.manual_seed(rank)
+    step(layers, 1)
+    with context, calls_of("all_reduce") as reduce:
+        for scale in (3.0, 0.1, 40.0):
+            x = torch.randn(4, 8, requires_grad=True)
+            with te.autocast(recipe=DELAYED):
+                loss = (layers[1](layers[0](x)) * scale * torch.randn(4, 8)).sum()
+                if inside:
+                    loss.backward()
+            if not inside:
+                loss.backward()
+            found.append(x.grad)
+        calls = reduce.call_count
+    return calls, [*found, *(value for layer in layers for value in layer.state_dict().values())]
+
+
+def _once(rank, size):
+    for inside in (False, True):
+        _, expected = _trained(rank, contextlib.nullcontext(), inside)
+        calls, found = _trained(rank, te.share_amaxes_once(), inside)
+        assert calls == 3
+        assert all(map(torch.equal, found, expected))
+
+
+def test_one_collective_a_step_gives_the_same_bits():
+    ranks.run(2, _once)

@@ -30,6 +30,7 @@ from nybble.pytorch.packed import pack, packed_weights
 from nybble.pytorch.packed_weight import PackedWeight
 from nybble.pytorch.padding import Fp8Padding, Fp8Unpadding
 from nybble.pytorch.parallel.checkpoints import as_dtensors
+from nybble.pytorch.parallel.deferral import share_amaxes_once
 from nybble.pytorch.parallel.experts import ExpertExchange
 from nybble.pytorch.parallel.fsdp import gather_weights_quantized
 from nybble.pytorch.permutation import (
@@ -114,6 +115,7 @@ __all__ = [
     "quantize_weights",
     "quantized_model_init",
     "router",
+    "share_amaxes_once",
     "unquantized",
     "utils",
 ]

@@ -84,10 +84,13 @@ class Roster:
         # A rank that ran no layer has no backward pass to meet the others in, so their gradients' amaxes wait.
         self.scopes_with_idle_ranks: collections.deque[Scope] = collections.deque(maxlen=64)
         self.waiting: dict[DelayedState, None] = {}
+        self.defers_gradients = False  # they always wait
+        self.last_plan: Plan | None = None
 
     def keeps_waiting(self, state: DelayedState) -> bool:
         """For a layer in a backward pass: whether its amaxes are left for the next collective."""
-        if not any(scope.was_open_at(autograd.running_node_number()) for scope in self.scopes_with_idle_ranks):
+        node = autograd.running_node_number()
+        if not (self.defers_gradients or any(scope.was_open_at(node) for scope in self.scopes_with_idle_ranks)):
             return False
         self.waiting[state] = None
         return True
@@ -100,7 +103,7 @@ class Roster:
         listed = {entry.order for entry in self.entries}
         unlisted = sorted(_Entry(order, len(state.scale)) for order, state in own.items() if order not in listed)
         header = _Header(len(unlisted), not states, after_backward or bool(self.waiting))
-        self.waiting = {}
+        self.waiting, self.last_plan = {}, plan
 
         shared = self._exchange(group, own, header)
         if self.on_gpu and torch.cuda.is_current_stream_capturing():  # a CUDA graph runs the same layers every time

@@ -63,13 +63,6 @@ class PythonNetwork final : public Network {
   nb::object exchange_;
 };
 
-void check_signals() {
-  const nb::gil_scoped_acquire held;
-  if (PyErr_CheckSignals() != 0) {
-    throw nb::python_error();
-  }
-}
-
 /// Runs `work(context, x, out)`.
 template <class Work>
 auto on_arrays(const char* op, nb::handle x_object, nb::handle out_object, const Work& work) {
@@ -97,8 +90,8 @@ void bind_communicator(nb::module_& module) {
            [](Communicator* self, nb::handle object, double timeout, bool shared_memory, std::string_view gpu_route) {
              auto network = std::make_shared<PythonNetwork>(object);
              const CommunicatorOptions options{Seconds(timeout), shared_memory, parse<GpuRoute>("gpu_route", gpu_route),
-                                               check_signals};
-             const nb::gil_scoped_release released;
+                                               run_signal_handlers};
+             const Unlocked released;
              new (self) Communicator(network, options);
            })
       .def("uses_shared_memory", &Communicator::uses_shared_memory)
@@ -123,7 +116,7 @@ void bind_communicator(nb::module_& module) {
                return self.explain(ctx, x, options);
              });
            })
-      .def("barrier", &Communicator::barrier, nb::call_guard<nb::gil_scoped_release>())
+      .def("barrier", &Communicator::barrier, nb::call_guard<Unlocked>())
       .def("channel", &Communicator::channel);
 }
 
@@ -140,7 +133,7 @@ void bind_channel(nb::module_& module) {
           [](const Channel& self, std::optional<double> timeout) {
             self.wait(timeout ? std::optional(Seconds(*timeout)) : std::nullopt);
           },
-          "timeout"_a.none(), nb::call_guard<nb::gil_scoped_release>());
+          "timeout"_a.none(), nb::call_guard<Unlocked>());
 }
 
 void bind(nb::module_& module) {

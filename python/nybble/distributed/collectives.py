@@ -9,15 +9,14 @@ PyTorch tensors and NumPy arrays of any strides, record no gradient, and on a CP
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
-from nybble._arguments import Array, check_integer
+from nybble._arguments import Array, check_integer, integers_of
 from nybble.distributed._calls import call, prepare
 from nybble.distributed._elements import as_tensor
 from nybble.distributed.communicator import Communicator, communicator_of, process_group
-from nybble.errors import ArgumentTypeError, ShapeError
+from nybble.errors import ShapeError
 from nybble.schemes import Scheme
 
 
@@ -131,10 +130,7 @@ def _counts(name: str, splits: Sequence[int] | None, x: Array, size: int) -> lis
     shape = tuple(getattr(x, "shape", ()))
     if not shape:
         raise ShapeError(f"all_to_all: the tensor of {name} has no dimensions, expected rows")
-    try:
-        rows = [shape[0] // size] * size if splits is None else [operator.index(split) for split in splits]
-    except TypeError:
-        raise ArgumentTypeError(f"all_to_all: {name} is {splits!r}, expected a sequence of integers") from None
+    rows = [shape[0] // size] * size if splits is None else integers_of(name, splits)
     if len(rows) != size or min(rows) < 0 or sum(rows) != shape[0]:
         raise ShapeError(f"all_to_all: {name} is {splits}, expected it to share out {shape[0]} rows among {size} ranks")
     return [count * math.prod(shape[1:]) for count in rows]

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 import torch
 
-from nybble._arguments import check_type
-from nybble.errors import ArgumentError, ArgumentTypeError, ShapeError
+from nybble._arguments import check_size, check_type
+from nybble.errors import ArgumentError, ShapeError
 from nybble.pytorch import _routes as routes
+from nybble.pytorch._dtypes import check_floating
 from nybble.pytorch._operators import check_integers, check_shape, check_values
 
 __all__ = [
@@ -38,8 +39,7 @@ def _check_routing(op: str, inp: Tensor, routing_map: Tensor) -> None:
 
 def _check_probs(op: str, name: str, probs: Tensor, shape: Sequence[int], device: torch.device) -> None:
     check_type(name, probs, Tensor)
-    if not probs.is_floating_point():
-        raise ArgumentTypeError(f"{op}: {name} is {probs.dtype}, expected a floating-point type")
+    check_floating(op, name, probs.dtype)
     check_shape(op, name, probs, shape, device)
 
 
@@ -107,9 +107,7 @@ def moe_permute_and_pad_with_probs(
     _check_probs(op, "probs", probs, routing_map.shape, inp.device)
     check_integers(op, "tokens_per_expert", tokens_per_expert)
     check_shape(op, "tokens_per_expert", tokens_per_expert, routing_map.shape[1:], tokens_per_expert.device)
-    check_type("align_size", align_size, int)
-    if align_size < 1:
-        raise ArgumentError(f"{op}: align_size is {align_size}, expected 1 or more")
+    align_size = check_size(op, "align_size", align_size, 1)
     mask, counts = routing_map.bool(), tokens_per_expert.long()
     is_eager = not torch.compiler.is_compiling()
     if is_eager and mask.is_cpu and not torch.equal(routed := mask.sum(0), counts.cpu()):

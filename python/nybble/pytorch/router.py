@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from nybble import _core
-from nybble._arguments import check_type, refuse_unless
+from nybble._arguments import check_type, refuse_given, refuse_unless
 from nybble.errors import ArgumentError, ArgumentTypeError, ShapeError
 from nybble.pytorch._operators import check_shape, operator
 
@@ -86,12 +86,6 @@ def _in_best_groups(op: str, ranks: Tensor, topk: int, num_groups: int, group_to
     return groups.where(kept[..., None], -torch.inf).flatten(-2)
 
 
-def _refuse_all(op: str, options: dict[str, Any]) -> None:
-    for name, value in options.items():
-        if value is not None:
-            raise ArgumentError(f"{op}: {name} is given, but it is not supported")
-
-
 def fused_topk_with_score_function(
     logits: Tensor,
     topk: int,
@@ -115,7 +109,7 @@ def fused_topk_with_score_function(
         unsupported: Transformer Engine's other forms of the map, and its histograms, are refused.
     """
     op = "fused_topk_with_score_function"
-    _refuse_all(op, unsupported)
+    refuse_given(op, **unsupported)
     _check_scores(op, "logits", logits)
     _check_count(op, "topk", topk, logits.shape[-1])
     is_softmax, is_grouped = score_function == "softmax", group_topk is not None and group_topk > 0
@@ -145,7 +139,7 @@ def fused_compute_score_for_moe_aux_loss(
 ) -> tuple[Tensor, Tensor]:
     """The bool map of each token's `topk` experts, and its scores, which sum to 1 over all experts."""
     op = "fused_compute_score_for_moe_aux_loss"
-    _refuse_all(op, unsupported)
+    refuse_given(op, **unsupported)
     _check_scores(op, "logits", logits)
     scores = _scores(op, logits, score_function)
     _check_count(op, "topk", topk, logits.shape[-1])

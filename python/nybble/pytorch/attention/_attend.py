@@ -14,8 +14,9 @@ import torch
 import torch.nn.functional as F
 
 from nybble.errors import ArgumentError
+from nybble.pytorch._dtypes import autocast_dtype
+from nybble.pytorch._operators import is_traced, refuse_second_derivative
 from nybble.pytorch.attention import _flash, _piecewise
-from nybble.pytorch.attention._common import autocast_dtype, is_traced
 from nybble.pytorch.attention._problem import SCHEMA, TENSOR_FIELDS, UNBOUNDED, Problem, Result
 
 Tensor = torch.Tensor
@@ -91,8 +92,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
 
 
 def _backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    if torch.is_grad_enabled():
-        raise ArgumentError("create_graph=True is not supported: attention has no second derivative")
+    refuse_second_derivative("attention")
     out, log_sums, *tensors = ctx.saved_tensors
     problem = Problem(*tensors, *ctx.settings)
     needs_bias_grad = ctx.needs_input_grad[Problem._fields.index("bias")]

@@ -9,24 +9,11 @@ import torch
 
 from nybble._arguments import check_type, refuse_unless
 from nybble.errors import ArgumentError, ArgumentTypeError
-from nybble.pytorch._autograd_state import dispatch_mode_count
-from nybble.pytorch.base import check_size
+from nybble.pytorch._operators import is_traced
 
 Tensor = torch.Tensor
 
 LAYOUTS = ("sbhd", "bshd", "thd")
-
-
-def is_traced(x: Tensor) -> bool:
-    return torch.compiler.is_compiling() or x.is_meta or dispatch_mode_count() > 0
-
-
-def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    """That of `torch.autocast`, if it is on for the device of `x`."""
-    device_type = "cpu" if x.is_cpu else x.device.type
-    if device_type != "meta" and torch.is_autocast_enabled(device_type):
-        return torch.get_autocast_dtype(device_type)
-    return None
 
 
 def dropout_mask(like: Tensor, probability: float, generator: torch.Generator | None = None) -> tuple[Tensor, float]:
@@ -39,24 +26,6 @@ def dropout_mask(like: Tensor, probability: float, generator: torch.Generator | 
         return like.new_zeros(like.shape, dtype=torch.bool), 0.0
     words = like.new_empty((like.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None, generator=generator)
     return words.view(torch.int16)[: like.numel()].view(like.shape) >= dropped - 2**15, 2**16 / (2**16 - dropped)
-
-
-def check_choice(name: str, value: object, choices: Collection[object]) -> None:
-    if value not in choices:
-        raise ArgumentError(f"{name} is {value!r}, expected one of {', '.join([repr(choice) for choice in choices])}")
-
-
-def check_positive(owner: str, name: str, size: int) -> int:
-    if check_size(owner, name, size) == 0:
-        raise ArgumentError(f"{owner}: {name} is 0, expected 1 or more")
-    return int(size)
-
-
-def check_probability(name: str, value: float) -> float:
-    check_type(name, value, (int, float))
-    if not 0 <= value <= 1:
-        raise ArgumentError(f"{name} is {value}, expected a probability from 0 to 1")
-    return float(value)
 
 
 def check_device(name: str, tensor: Tensor, device: torch.device) -> None:

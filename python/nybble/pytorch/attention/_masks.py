@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 import torch
 
+from nybble._arguments import check_choice
 from nybble.errors import ArgumentError, ArgumentTypeError, ShapeError
-from nybble.pytorch.attention._common import check_choice, check_device, check_holds
+from nybble.pytorch._dtypes import check_floating
+from nybble.pytorch.attention._common import check_device, check_holds
 from nybble.pytorch.attention._problem import UNBOUNDED
 from nybble.pytorch.attention._spans import row_spans
 
@@ -70,16 +72,7 @@ def _check_broadcasts(name: str, tensor: Tensor, shape: Sequence[int | None]) ->
         raise ShapeError(f"{name} has shape {list(tensor.shape)}, expected one that broadcasts to [{expected}]")
 
 
-def adds_to_scores(masking: Masking, mask: Mask) -> bool:
-    """Whether `mask` hides scores one by one. Beside a causal type, one with a row for each query is its own mask."""
-    if masking.is_arbitrary:
-        return True
-    if mask is None or masking.is_padded:
-        return False
-    return not (masking.is_causal and isinstance(mask, Tensor)) or (mask.ndim == 4 and mask.shape[2] == 1)
-
-
-def check_is_causal(mask: Tensor, query: Tensor, has_window: bool) -> None:
+def _check_is_causal(mask: Tensor, query: Tensor, has_window: bool) -> None:
     """Megatron-LM and transformers pass a mask beside a causal type, in forms of their own.
 
     Reading it would cost the fused kernels, and it adds nothing unless it pads on the left.
@@ -96,11 +89,19 @@ def check_is_causal(mask: Tensor, query: Tensor, has_window: bool) -> None:
     check_holds(sees_first.all(), "attention_mask hides a sequence's first token, expected a mask type with 'padding'")
 
 
-def with_arbitrary_mask(bias: Tensor | None, mask: Mask, query: Tensor, shape: Sequence[int | None]) -> Tensor:
+def with_mask(
+    bias: Tensor | None, mask: Mask, masking: Masking, query: Tensor, shape: Sequence[int | None]
+) -> Tensor | None:
+    """For a type without padding: `bias`, with -Inf where `mask` hides a score."""
+    if mask is None and not masking.is_arbitrary:
+        return bias
     if not isinstance(mask, Tensor):
         raise ArgumentTypeError(
             f"attention_mask is a {type(mask).__name__}, expected a tensor, or a mask type with 'padding'"
         )
+    if masking.is_causal and not (mask.ndim == 4 and mask.shape[2] == 1):
+        _check_is_causal(mask, query, masking.left != UNBOUNDED)
+        return bias
     _check_boolean(mask, query.device)
     mask = mask[(None,) * max(4 - mask.ndim, 0)]
     _check_broadcasts("attention_mask", mask, shape)
@@ -125,8 +126,7 @@ def score_terms(
         raise ArgumentError(f"alibi_slopes is given, but core_attention_bias_type is {kind!r}")
     if bias is not None:
         check_device("core_attention_bias", bias, query.device)
-        if not bias.is_floating_point():
-            raise ArgumentTypeError(f"core_attention_bias is {bias.dtype}, expected a floating-point type")
+        check_floating("attention", "core_attention_bias", bias.dtype)
         _check_broadcasts("core_attention_bias", bias, shape)
         return bias * scale if kind == "pre_scale_bias" else bias, None
     if kind != "alibi":

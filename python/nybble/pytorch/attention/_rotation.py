@@ -11,7 +11,7 @@ import torch
 
 from nybble import _core
 from nybble.errors import ArgumentError, ArgumentTypeError, ShapeError
-from nybble.pytorch._operators import operator
+from nybble.pytorch._operators import operator, refuse_second_derivative
 from nybble.pytorch.attention._common import check_device
 
 Tensor = torch.Tensor
@@ -81,8 +81,7 @@ class _Rotation(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, first: Tensor, *others: Tensor) -> tuple[Tensor, None]:
-        if torch.is_grad_enabled():
-            raise ArgumentError("create_graph=True is not supported: rotary embeddings have no second derivative")
+        refuse_second_derivative("a rotary embedding")
         positions, *angles = ctx.saved_tensors
         return _rope_join(first, list(others), angles, positions, *ctx.options), None
 

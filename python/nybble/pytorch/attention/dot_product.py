@@ -9,31 +9,21 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from nybble._arguments import check_type, refuse_unless
+from nybble._arguments import check_choice, check_probability, check_size, check_type, refuse_given, refuse_unless
 from nybble.errors import ArgumentError, ArgumentTypeError, ShapeError
+from nybble.pytorch._dtypes import autocast_dtype
 from nybble.pytorch.attention._attend import attend
-from nybble.pytorch.attention._common import (
-    LAYOUTS,
-    autocast_dtype,
-    check_choice,
-    check_context_group,
-    check_device,
-    check_holds,
-    check_positive,
-    check_probability,
-)
+from nybble.pytorch.attention._common import LAYOUTS, check_context_group, check_device, check_holds
 from nybble.pytorch.attention._masks import (
     Mask,
     Window,
-    adds_to_scores,
-    check_is_causal,
     default_slopes,
     paddings,
     parse_masking,
     score_terms,
-    with_arbitrary_mask,
+    with_mask,
 )
-from nybble.pytorch.attention._problem import UNBOUNDED, Problem
+from nybble.pytorch.attention._problem import Problem
 from nybble.pytorch.attention._spans import check_indices, packed_spans, row_spans
 from nybble.pytorch.attention.inference import InferenceParams
 from nybble.pytorch.base import Device, TransformerEngineBaseModule, default_device
@@ -49,8 +39,8 @@ def _refuse_others(options: Mapping[str, Any]) -> None:
             raise ArgumentTypeError(f"{_OWNER}: unknown argument {name!r}")
         if name == "qkv_interleave_dim":
             refuse_unless(_OWNER, name, value, -3)
-        elif value is not None:
-            raise ArgumentError(f"{_OWNER}: {name} is given, but only None is supported")
+        else:
+            refuse_given(_OWNER, **{name: value})
 
 
 def _for_kernels(x: Tensor, layout: str, channels: int) -> Tensor:
@@ -64,6 +54,13 @@ def _for_kernels(x: Tensor, layout: str, channels: int) -> Tensor:
     if strides[-1] != 1 or 0 in strides or is_misaligned:
         x = x.clone(memory_format=torch.contiguous_format)
     return x if layout == "bshd" else (x.transpose(0, 1) if layout == "sbhd" else x[None])
+
+
+def _from_kernels(out: Tensor, layout: str, channels: int) -> Tensor:
+    """Undoes `_for_kernels`, and merges the heads."""
+    if out.shape[-1] != channels:
+        out = out[..., :channels]
+    return (out if layout == "bshd" else (out.transpose(0, 1) if layout == "sbhd" else out.squeeze(0))).flatten(-2)
 
 
 def _given_spans(name: str, x: Tensor, is_packed: bool, totals: Tensor | None, starts: Tensor | None) -> Tensor:
@@ -173,12 +170,12 @@ class DotProductAttention(TransformerEngineBaseModule):
         check_choice("attention_type", attention_type, ("self", "cross"))
         check_choice("softmax_type", softmax_type, ("vanilla", "off-by-one", "learnable"))
         parse_masking(attn_mask_type, window_size, bottom_right_diagonal)
-        heads = check_positive(_OWNER, "num_attention_heads", num_attention_heads)
-        groups = heads if num_gqa_groups is None else check_positive(_OWNER, "num_gqa_groups", num_gqa_groups)
+        heads = check_size(_OWNER, "num_attention_heads", num_attention_heads, 1)
+        groups = heads if num_gqa_groups is None else check_size(_OWNER, "num_gqa_groups", num_gqa_groups, 1)
         if heads % groups:
             raise ArgumentError(f"{_OWNER}: num_gqa_groups is {groups}, expected a divisor of the {heads} heads")
         sizes = kv_channels if isinstance(kv_channels, tuple | list) and len(kv_channels) == 2 else [kv_channels] * 2
-        key_size, value_size = (check_positive(_OWNER, "kv_channels", size) for size in sizes)
+        key_size, value_size = (check_size(_OWNER, "kv_channels", size, 1) for size in sizes)
 
         self.num_attention_heads = heads
         self.num_gqa_groups = groups
@@ -192,7 +189,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         self.window_size = window_size
         self.bottom_right_diagonal = bottom_right_diagonal
         self.get_rng_state_tracker = None if sequence_parallel else get_rng_state_tracker
-        self.layer_number = 1 if layer_number is None else check_positive(_OWNER, "layer_number", layer_number)
+        self.layer_number = 1 if layer_number is None else check_size(_OWNER, "layer_number", layer_number, 1)
         self.attention_type = attention_type
         self.softmax_scale = key_size**-0.5 if softmax_scale is None else float(softmax_scale)
         self.softmax_type = softmax_type
@@ -331,11 +328,8 @@ class DotProductAttention(TransformerEngineBaseModule):
         if self.tp_size > 1 and core_attention_bias_type == "alibi" and alibi_slopes is None:
             alibi_slopes = self._own_slopes(query.device)
         bias, slopes = score_terms(core_attention_bias_type, core_attention_bias, alibi_slopes, scale, query, scores)
-        if adds_to_scores(masking, attention_mask):
-            bias = with_arbitrary_mask(bias, attention_mask, query, scores)
-        elif isinstance(attention_mask, Tensor) and not masking.is_padded:
-            check_is_causal(attention_mask, query, masking.left != UNBOUNDED)
         if not masking.is_padded:
+            bias = with_mask(bias, attention_mask, masking, query, scores)
             _check_full("cu_seqlens_q", cu_seqlens_q, query)
             _check_full("cu_seqlens_kv", cu_seqlens_kv, key)
         longest = max(queries, key.shape[1])
@@ -367,9 +361,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         with self._forked_random_state() if dropout else contextlib.nullcontext():
             out, max_logit = _attend_padded(problem, attention_mask) if reads_mask else attend(problem)
 
-        if out.shape[-1] != self.hidden_size_per_attention_head_v:
-            out = out[..., : self.hidden_size_per_attention_head_v]
-        out = (out if layout == "bshd" else (out.transpose(0, 1) if layout == "sbhd" else out.squeeze(0))).flatten(-2)
+        out = _from_kernels(out, layout, self.hidden_size_per_attention_head_v)
         return out if max_logit is None else (out, max_logit.to(out.dtype))
 
     def extra_repr(self) -> str:

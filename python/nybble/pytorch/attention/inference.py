@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from nybble._arguments import check_type, refuse_unless
+from nybble._arguments import check_choice, check_size, check_type, refuse_unless
 from nybble.errors import ArgumentError, ArgumentTypeError, ShapeError
-from nybble.pytorch.attention._common import LAYOUTS, check_choice, check_device, check_positive
+from nybble.pytorch._dtypes import check_floating
+from nybble.pytorch.attention._common import LAYOUTS, check_device
 from nybble.pytorch.attention._spans import check_indices, row_spans, token_positions
-from nybble.pytorch.base import Device, check_size, default_device
+from nybble.pytorch.base import Device, default_device
 
 Tensor = torch.Tensor
 
@@ -71,13 +72,12 @@ class InferenceParams:
         owner = "InferenceParams"
         refuse_unless(owner, "custom_cache_manager", custom_cache_manager, None)
         check_choice("qkv_format", qkv_format, LAYOUTS)
-        if not getattr(dtype, "is_floating_point", False):
-            raise ArgumentTypeError(f"{owner}: dtype is {dtype}, expected a floating-point type")
-        self.max_batch_size = check_positive(owner, "max_batch_size", max_batch_size)
-        self.max_sequence_length = check_positive(owner, "max_sequence_length", max_sequence_length)
-        self.num_heads_kv = check_positive(owner, "num_heads_kv", num_heads_kv)
-        self.head_dim_k = check_positive(owner, "head_dim_k", head_dim_k)
-        self.head_dim_v = self.head_dim_k if head_dim_v is None else check_positive(owner, "head_dim_v", head_dim_v)
+        check_floating(owner, "dtype", dtype)
+        self.max_batch_size = check_size(owner, "max_batch_size", max_batch_size, 1)
+        self.max_sequence_length = check_size(owner, "max_sequence_length", max_sequence_length, 1)
+        self.num_heads_kv = check_size(owner, "num_heads_kv", num_heads_kv, 1)
+        self.head_dim_k = check_size(owner, "head_dim_k", head_dim_k, 1)
+        self.head_dim_v = self.head_dim_k if head_dim_v is None else check_size(owner, "head_dim_v", head_dim_v, 1)
         self.dtype = dtype
         self.is_paged = is_paged
         self.max_ctx_len = max_ctx_len

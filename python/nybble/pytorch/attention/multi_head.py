@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from nybble._arguments import check_type
+from nybble._arguments import check_choice, check_size, check_type
 from nybble.errors import ArgumentError, ShapeError
-from nybble.pytorch.attention._common import CompositeLayer, check_choice, check_hints, check_positive
+from nybble.pytorch.attention._common import CompositeLayer, check_hints
 from nybble.pytorch.attention._masks import Mask, Window
 from nybble.pytorch.attention._rotation import angle_table, split_and_rotate
 from nybble.pytorch.attention._spans import packed_spans, token_positions
@@ -122,9 +122,9 @@ class MultiheadAttention(CompositeLayer):
         super().__init__()
         check_hints(_OWNER, hints)
         check_choice("normalization", normalization, NORMS)
-        heads = check_positive(_OWNER, "num_attention_heads", num_attention_heads)
-        self.hidden_size = check_positive(_OWNER, "hidden_size", hidden_size)
-        channels = check_positive(_OWNER, "kv_channels", kv_channels or hidden_size // heads)
+        heads = check_size(_OWNER, "num_attention_heads", num_attention_heads, 1)
+        self.hidden_size = check_size(_OWNER, "hidden_size", hidden_size, 1)
+        channels = check_size(_OWNER, "kv_channels", kv_channels or hidden_size // heads, 1)
         ranks = Ranks.of(_OWNER, tp_group, tp_size)
         parallel: dict[str, Any] = {"tp_group": tp_group, "tp_size": tp_size, "sequence_parallel": sequence_parallel}
         if not set_parallel_mode:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import torch
 
-from nybble._arguments import check_type, dtype_name, refuse_unless
+from nybble._arguments import check_choice, check_size, check_type, dtype_name, refuse_unless
 from nybble.errors import ArgumentError, ShapeError
-from nybble.pytorch.attention._common import LAYOUTS, check_choice, check_positive
+from nybble.pytorch.attention._common import LAYOUTS
 from nybble.pytorch.attention._rotation import angle_table, split_and_rotate
 from nybble.pytorch.attention._spans import check_indices, packed_spans, token_positions
 from nybble.pytorch.base import default_device
@@ -48,7 +48,7 @@ class RotaryPositionEmbedding(torch.nn.Module):
             raise ArgumentError(f"RotaryPositionEmbedding: rotary_percent is {rotary_percent}, expected 0 to 1")
         if not rotary_base > 0:
             raise ArgumentError(f"RotaryPositionEmbedding: rotary_base is {rotary_base}, expected more than 0")
-        self.rotated_channels = int(check_positive("RotaryPositionEmbedding", "dim", dim) * rotary_percent)
+        self.rotated_channels = int(check_size("RotaryPositionEmbedding", "dim", dim, 1) * rotary_percent)
         self.seq_len_interpolation_factor = seq_len_interpolation_factor
         self.pretrained_max_position_embeddings = pretrained_max_position_embeddings
         self.rotary_base = rotary_base

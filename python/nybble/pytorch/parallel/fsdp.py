@@ -23,7 +23,8 @@ from nybble.pytorch.module import QuantizingModule
 from nybble.pytorch.parallel import collectives
 from nybble.pytorch.parallel.dtensor import is_dtensor
 from nybble.pytorch.parallel.shards import Part, Shard, block_height, join, parts_of, quantize_shards
-from nybble.recipe import Float8CurrentScaling, Recipe
+from nybble.recipe import Recipe
+from nybble.recipe.recipes import checked_recipe
 from nybble.schemes import Scheme
 
 Tensor = torch.Tensor
@@ -184,8 +185,7 @@ def gather_weights_quantized(model: torch.nn.Module, recipe: Recipe | None = Non
         recipe: The one that the model will run under. By default `Float8CurrentScaling()`.
     """
     check_type("model", model, torch.nn.Module)
-    recipe = Float8CurrentScaling() if recipe is None else recipe
-    check_type("recipe", recipe, Recipe)
+    recipe = checked_recipe(recipe)
     scheme = recipe.schemes()["weight"][0]
     key_of(scheme)  # refuses stochastic rounding
     modules = list(_with_units(model))

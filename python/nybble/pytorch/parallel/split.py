@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nybble._arguments import check_type
+from nybble._arguments import check_size, check_type
 from nybble.errors import ArgumentError, ShapeError
 from nybble.pytorch.parallel import collectives
 
@@ -25,9 +25,7 @@ class Ranks(NamedTuple):
         if tp_group is not None:
             check_type("tp_group", tp_group, torch.distributed.ProcessGroup)
             return cls(tp_group.size(), collectives.name_of("tp_group", tp_group), tp_group.rank())
-        check_type("tp_size", tp_size, int)
-        if tp_size < 1:
-            raise ArgumentError(f"{owner}: tp_size is {tp_size}, expected 1 or more")
+        tp_size = check_size(owner, "tp_size", tp_size, 1)
         return cls(tp_size)
 
     def share_of(self, owner: str, name: str, count: int) -> int:

@@ -267,7 +267,7 @@ def test_evaluating_without_delayed_scales_is_reported_once(caplog):
         with te.autocast(calibrating=True, recipe=delayed):
             layer(x)
         with te.autocast(recipe=delayed):
-            layer(x)
+            layer(te.ops.Quantize()(x))
             assert not caplog.records
             te.Linear(8, 8)(te.Linear(8, 8)(x))
     assert ["casts unscaled" in message for message in caplog.messages] == [True]

@@ -156,7 +156,8 @@ class LayerState:
             if scope is not None:
                 scope.outermost.has_evaluated = True
             if self.delayed is None:
-                _report_unscaled()
+                if self.experts:
+                    _report_unscaled()
                 return Call(plan, unit_scale(self.experts, device))
             self.delayed.move_to(device)
             return Call(plan, self.delayed.scale)

@@ -118,7 +118,7 @@ class Quantize(BasicOperation):
         super().__init__()
         self.rounds_forward = bool(forward)
         self.rounds_backward = bool(backward)
-        self._state = LayerState()  # finds the recipe, under a compiler or a checkpoint too
+        self._state = LayerState(experts=0)  # has no scales, but finds the recipe under a compiler or a checkpoint too
 
     def forward(self, input: Tensor) -> Tensor:
         check_type("input", input, Tensor)

@@ -3,9 +3,12 @@ import dataclasses
 import pickle
 
 import pytest
+import torch
 from layers import every_recipe
+from support import assert_product
 
 import nybble
+import nybble.pytorch as te
 from nybble import _core, recipe, schemes
 
 pytestmark = pytest.mark.cpu_only
@@ -65,3 +68,22 @@ def test_a_subclass_keeps_its_kind():
     assert not Mine(5).mxfp8()
     assert Mine(5).on("gfx942").plan().history_length == 5
     assert recipe.Format["HYBRID"].value.max_bwd == 57344
+
+
+@pytest.mark.parametrize("format", ["e2m3", "int8"])
+def test_a_subclass_trains_in_any_format(format):
+    class Mine(recipe.MXFP8BlockScaling):
+        def scheme_changes(self, role, params):
+            return {"format": format}
+
+    def rounded(x):
+        return nybble.quantize(x.detach(), nybble.scheme("mxfp8", format=format)).dequantize()
+
+    layer, x, grad = te.Linear(40, 24, bias=False), torch.randn(33, 40, requires_grad=True), torch.randn(33, 24)
+    with te.autocast(recipe=Mine()):
+        y = layer(x)
+    y.backward(grad)
+
+    assert_product(y, rounded(x), rounded(layer.weight))
+    assert_product(x.grad, rounded(grad), rounded(layer.weight.T))
+    assert_product(layer.weight.grad, rounded(grad.T), rounded(x.T))

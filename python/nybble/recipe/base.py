@@ -198,6 +198,7 @@ class Recipe(_PlanCache):
         return shared, {**shared, "hadamard": bool(params.random_hadamard_transform)}
 
     def scheme_changes(self, role: str, params: QParams) -> Changes:
+        """The fields of a `Scheme` that differ from `base` in both copies of `role`. A subclass may change any."""
         raise NotImplementedError
 
     def element_format(self, field: str, role: str, allowed: tuple[Format, ...]) -> str:

@@ -153,6 +153,15 @@ def test_sequences_of_many_pieces_match(lengths_from):
         Case(seed, lengths_from, longest=210).check()
 
 
+@pytest.mark.parametrize("mask_type", PADDING_TYPES)
+def test_short_sequences_under_a_mask_alone_match(mask_type):
+    for seed in range(300, 312):
+        case = Case(seed, "mask", longest=21, plain=True)
+        case.mask_type, case.window, case.layer.softmax_type = mask_type, None, "vanilla"
+        if case.layer.softmax_offset is None:
+            case.check()
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
 def test_other_types_match(dtype):
     for seed in range(200, 220):

@@ -12,7 +12,6 @@ from nybble.errors import ArgumentError, ArgumentTypeError, ShapeError
 from nybble.pytorch._dtypes import check_floating
 from nybble.pytorch.attention._common import check_device, check_holds
 from nybble.pytorch.attention._problem import UNBOUNDED
-from nybble.pytorch.attention._spans import row_spans
 
 Tensor = torch.Tensor
 Mask = Tensor | Sequence[Tensor] | None
@@ -57,7 +56,7 @@ def parse_masking(mask_type: str, window: Window, bottom_right: bool | None, is_
     return Masking(*kinds, left, right, bottom_right is not False)
 
 
-def _check_boolean(mask: Tensor, device: torch.device) -> None:
+def check_boolean(mask: Tensor, device: torch.device) -> None:
     check_device("attention_mask", mask, device)
     if mask.dtype != torch.bool:
         raise ArgumentTypeError(f"attention_mask is {mask.dtype}, expected torch.bool, with True where it hides")
@@ -102,7 +101,7 @@ def with_mask(
     if masking.is_causal and not (mask.ndim == 4 and mask.shape[2] == 1):
         _check_is_causal(mask, query, masking.left != UNBOUNDED)
         return bias
-    _check_boolean(mask, query.device)
+    check_boolean(mask, query.device)
     mask = mask[(None,) * max(4 - mask.ndim, 0)]
     _check_broadcasts("attention_mask", mask, shape)
     return torch.where(mask, -torch.inf, query.new_zeros(()) if bias is None else bias)
@@ -140,47 +139,3 @@ def score_terms(
     if slopes.requires_grad and torch.is_grad_enabled():
         raise ArgumentError("alibi_slopes requires a gradient, but slopes are constants: detach it")
     return None, slopes.reshape(-1, heads).float()
-
-
-class Padding:
-    """Moves the real tokens of each row to its front, wherever a padding mask has left them."""
-
-    def __init__(self, mask: Tensor, x: Tensor) -> None:
-        rows, tokens = x.shape[:2]
-        _check_boolean(mask, x.device)
-        if mask.shape != (rows, 1, 1, tokens):
-            raise ShapeError(f"attention_mask has shape {list(mask.shape)}, expected [{rows}, 1, 1, {tokens}]")
-        hidden = mask[:, 0, 0]
-        self.spans = row_spans(tokens - hidden.sum(1, dtype=torch.int32), tokens)
-        self.order = hidden.to(torch.uint8).argsort(dim=1, stable=True)
-        self.sources = (self.order + self.spans[0, :, None]).flatten()
-
-    def to_front(self, x: Tensor) -> Tensor:
-        return x.flatten(0, 1).index_select(0, self.sources).view(x.shape)
-
-    def to_back(self, x: Tensor) -> Tensor:
-        tokens = torch.arange(self.sources.shape[0], device=x.device)
-        return x.flatten(0, 1).index_select(0, tokens.scatter(0, self.sources, tokens)).view(x.shape)
-
-    def bias_to_front(self, bias: Tensor, dim: int) -> Tensor:
-        if bias.shape[dim] == 1:
-            return bias
-        bias = bias.expand(self.order.shape[0], -1, -1, -1)
-        return bias.gather(dim, self.order[:, None, :, None].transpose(2, dim).expand_as(bias))
-
-
-def paddings(mask: Mask, query: Tensor, key: Tensor) -> tuple[Padding, Padding]:
-    """Those of the queries and of the keys. They are one object if one mask serves both."""
-    if isinstance(mask, tuple | list) and len(mask) == 2:
-        return Padding(mask[0], query), Padding(mask[1], key)
-    if not isinstance(mask, Tensor):
-        raise ArgumentError(
-            f"attention_mask is {'None' if mask is None else 'a ' + type(mask).__name__}, but a padding type needs a "
-            "mask, a (query, key) pair of masks, or cu_seqlens_q"
-        )
-    if query.shape[1] != key.shape[1]:
-        raise ShapeError(
-            f"attention_mask is one mask for {query.shape[1]} queries and {key.shape[1]} keys, expected two"
-        )
-    padding = Padding(mask, query)
-    return padding, padding

@@ -18,11 +18,11 @@ from nybble.pytorch.attention._masks import (
     Mask,
     Window,
     default_slopes,
-    paddings,
     parse_masking,
     score_terms,
     with_mask,
 )
+from nybble.pytorch.attention._padded import attend_padded
 from nybble.pytorch.attention._problem import Problem
 from nybble.pytorch.attention._spans import check_indices, packed_spans, row_spans
 from nybble.pytorch.attention.inference import InferenceParams
@@ -91,21 +91,6 @@ def _with_lengths(
     if key_spans.shape != query_spans.shape:
         raise ShapeError(f"cu_seqlens_kv has {key_spans.shape[1]} sequences, expected {query_spans.shape[1]}")
     return problem._replace(query_spans=query_spans, key_spans=key_spans)
-
-
-def _attend_padded(problem: Problem, mask: Mask) -> tuple[Tensor, Tensor | None]:
-    queries, keys = paddings(mask, problem.query, problem.key)
-    out, max_logit = attend(
-        problem._replace(
-            query=queries.to_front(problem.query),
-            key=keys.to_front(problem.key),
-            value=keys.to_front(problem.value),
-            bias=None if problem.bias is None else keys.bias_to_front(queries.bias_to_front(problem.bias, 2), 3),
-            query_spans=queries.spans,
-            key_spans=None if keys is queries else keys.spans,
-        )
-    )
-    return queries.to_back(out), max_logit
 
 
 class DotProductAttention(TransformerEngineBaseModule):
@@ -359,7 +344,7 @@ class DotProductAttention(TransformerEngineBaseModule):
             problem = _with_lengths(problem, is_packed, totals, starts)
         reads_mask = masking.is_padded and not is_cached and problem.query_spans is None
         with self._forked_random_state() if dropout else contextlib.nullcontext():
-            out, max_logit = _attend_padded(problem, attention_mask) if reads_mask else attend(problem)
+            out, max_logit = attend_padded(problem, attention_mask) if reads_mask else attend(problem)
 
         out = _from_kernels(out, layout, self.hidden_size_per_attention_head_v)
         return out if max_logit is None else (out, max_logit.to(out.dtype))

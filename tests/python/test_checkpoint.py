@@ -10,7 +10,7 @@ from layers import assert_all_same, assert_same_records, every_recipe, run, trai
 from support import assert_same
 
 import nybble.pytorch as te
-from nybble import recipe
+from nybble import NybbleError, recipe
 from nybble.pytorch import cpu_offload
 from nybble.pytorch.quantization import FP8GlobalStateManager
 
@@ -188,6 +188,17 @@ def test_only_unmarked_activations_of_the_chosen_layers_move(moves):
         manual.start_offload_layer(3)
     with pytest.raises(ValueError, match="num_layers is 4"):
         te.get_cpu_offload_context(enabled=True, num_layers=4, model_layers=3)
+
+
+def test_a_saved_tensor_that_was_changed_in_place_is_noticed_as_without_offloading(moves):
+    context, _, manual = te.get_cpu_offload_context(enabled=True, manual_synchronization=True)
+    with context:
+        y = torch.ones(4, requires_grad=True).exp()
+    y += 1
+    manual.start_offload_layer(0)
+
+    with pytest.raises(NybbleError, match="changed in place"):
+        y.sum().backward()
 
 
 @real_gpus

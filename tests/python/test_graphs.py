@@ -1,6 +1,7 @@
 """`te.make_graphed_callables`. Without a GPU, a stand-in for PyTorch's capture shows what would be replayed."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from layers import assert_same_records, every_recipe, snapshot, train, two_layer
 from support import assert_same, default_device
 
 import nybble.pytorch as te
-from nybble import recipe
+from nybble import NybbleError, recipe
 from nybble.pytorch import graph
 
 
@@ -23,7 +24,7 @@ def graphed(model, chosen, **options):
 
 @pytest.fixture
 def replays(monkeypatch):
-    """Warms up as PyTorch does, and lists the calls that would replay a graph."""
+    """Warms up as PyTorch does, and lists the calls that would replay a graph. Like PyTorch's, they reuse buffers."""
     calls = []
 
     def capture(modules, samples, num_warmup_iters, allow_unused_input, pool):
@@ -31,7 +32,15 @@ def replays(monkeypatch):
             for _ in range(num_warmup_iters):
                 y = module(*tensors)
                 torch.autograd.grad(y, [*tensors, *module.parameters()], torch.full_like(y, torch.nan))
-            module.forward = lambda *tensors, eager=module.forward: calls.append(tensors) or eager(*tensors)
+            module.forward = functools.partial(replay, module.forward, tensors, torch.empty_like(y))
+
+    def replay(eager, inputs, output, *tensors):
+        calls.append(tensors)
+        for buffer, tensor in zip(inputs, tensors, strict=True):
+            buffer.data.copy_(tensor)
+        y = eager(*tensors).clone()
+        y.data = output.copy_(y.detach())
+        return y
 
     monkeypatch.setattr(graph, "_is_on_gpu", lambda tensor: True)
     monkeypatch.setattr(torch.cuda, "make_graphed_callables", capture)
@@ -103,6 +112,41 @@ def test_a_call_that_a_graph_would_get_wrong_runs_eagerly(replays):
 
 
 @pytest.mark.cpu_only
+def test_a_replay_changes_neither_the_sample_nor_an_earlier_result(replays):
+    (x,) = sample()
+    layer = te.make_graphed_callables(te.Linear(64, 64), (x,))
+
+    results = [layer(factor * x).detach() for factor in (2, 3)]
+
+    assert len(replays) == 2
+    assert x.eq(1).all()
+    assert_same(results[0], torch.nn.functional.linear(2 * x, layer.weight, layer.bias))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("order", "replayed"), [("012", 3), ("02", 2), ("00", 1), ("102", 2), ("0101", 2), ("03", 1)])
+def test_no_replay_overwrites_what_another_has_saved(replays, order, replayed):
+    layers = te.make_graphed_callables(tuple(te.Linear(64, 64) for _ in range(3)), [sample()] * 3, pool=(0, 1))
+    layers += (te.make_graphed_callables(te.Linear(64, 64), sample(), pool=(0, 1)),)
+
+    for step in (1, 2):
+        y = functools.reduce(lambda x, index: layers[int(index)](x), order, *sample())
+        y.sum().backward()
+        assert len(replays) == step * replayed
+
+
+@pytest.mark.cpu_only
+def test_a_backward_pass_whose_tensors_were_overwritten_raises(replays):
+    first, second = te.make_graphed_callables((te.Linear(64, 64), te.Linear(64, 64)), [sample()] * 2)
+    losses = first(*sample()).sum(), second(*sample()).sum()
+    losses[0].backward(retain_graph=True)
+
+    for loss in losses:
+        with pytest.raises(NybbleError, match="have been overwritten"):
+            loss.backward()
+
+
+@pytest.mark.cpu_only
 def test_a_module_with_state_in_python_is_not_captured(replays):
     class Caching(te.Linear):
         def forward(self, x):
@@ -111,6 +155,8 @@ def test_a_module_with_state_in_python_is_not_captured(replays):
     for layer, reason in ((Caching(64, 64), "is_first"), (te.Linear(64, 64, delay_wgrad_compute=True), "delay_wgrad")):
         with pytest.warns(UserWarning, match=f"without a CUDA graph: .*{reason}"):
             graphed(layer, None)(*sample())
+    with pytest.warns(UserWarning, match="without a CUDA graph: retain_graph"):
+        graphed(te.Linear(64, 64), None, retain_graph_in_backward=True)(*sample())
 
     assert not replays
 
@@ -140,5 +186,8 @@ def test_replays_train_as_eager_calls_do_and_accumulate(gpu, make_recipe):
             model.zero_grad()
             for factor in (1, 2):
                 te.autocast(recipe=make_recipe())(model)(factor * sample()[0]).sum().backward()
+            if not make_recipe().delayed():  # whose scales a graphed module updates after each call
+                run = te.autocast(recipe=make_recipe())(model)
+                (run(*sample()).sum() + run(3 * sample()[0]).sum()).backward()
 
     assert_same_records(*([snapshot(model)] for model in models))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from nybble._arguments import check_type
-from nybble.errors import ArgumentError
+from nybble.errors import ArgumentError, NybbleError
 
 __all__ = ["ManualOffloadSynchronizer", "get_cpu_offload_context", "mark_not_offload"]
 
@@ -46,6 +46,7 @@ class _Saved:
         self.original: Tensor | None = tensor  # holds the marks, but through its node may also hold this object
         self.tensor = tensor.detach()
         self.device = tensor.device
+        self.version = tensor._version  # autograd does not check it for a tensor that goes through hooks
         self.may_move = self.is_offloaded = False
 
     def settle(self) -> None:
@@ -53,13 +54,19 @@ class _Saved:
         self.original = None
 
     def offload(self) -> None:
-        if self.may_move and not self.is_offloaded:
+        if self.may_move and not self.is_offloaded and self.tensor._version == self.version:
             host = torch.empty_like(self.tensor, device="cpu", pin_memory=self.tensor.is_cuda)
             self.tensor, self.is_offloaded = host.copy_(self.tensor, non_blocking=True), True
 
     def reload(self) -> Tensor:
         if self.is_offloaded:
             self.tensor, self.is_offloaded = self.tensor.to(self.device, non_blocking=True), False
+            self.version = self.tensor._version
+        elif self.tensor._version != self.version:
+            raise NybbleError(
+                f"a tensor of shape {list(self.tensor.shape)} was changed in place after a layer had saved it for the "
+                "backward pass"
+            )
         return self.tensor
 
 

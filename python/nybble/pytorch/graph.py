@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from nybble._arguments import check_type
-from nybble.errors import ArgumentError, ArgumentTypeError
+from nybble.errors import ArgumentError, ArgumentTypeError, NybbleError
 from nybble.pytorch import _autograd_state as autograd
 from nybble.pytorch.contexts import autocast
 from nybble.pytorch.quantized_weight import QuantizedTensor
@@ -67,6 +68,10 @@ class _Arguments(NamedTuple):
             for leaf in self.leaves
         ]
 
+    def cloned(self) -> _Arguments:
+        tensors = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in self.tensors()]
+        return self.of(*self.with_tensors(tensors))
+
     def with_tensors(self, tensors: Sequence[Tensor]) -> Any:
         given = iter(tensors)
         leaves = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
@@ -99,13 +104,56 @@ class _Forward:
         return self.run(args, kwargs)
 
 
+class _Place(NamedTuple):
+    """Of a graph among those that were captured together."""
+
+    capture: object
+    position: int
+
+    def spares(self, other: _Place) -> bool:
+        """Whether a replay here leaves alone what `other` has saved: only if that was in use when this was captured."""
+        return self.capture is other.capture and self.position > other.position
+
+
+class _Memory:
+    """A pool that graphs share. It knows the replays whose saved tensors it holds for a backward pass."""
+
+    def __init__(self) -> None:
+        self._waiting: list[tuple[_Place, weakref.ref[Any]]] = []  # each spares those before it
+
+    def is_free_for(self, place: _Place) -> bool:
+        while self._waiting and self._waiting[-1][1]() is None:
+            self._waiting.pop()
+        return not self._waiting or place.spares(self._waiting[-1][0])
+
+    def keep_for(self, place: _Place, node: torch.autograd.graph.Node) -> None:
+        """Until the backward pass reaches `node`, or the node is dropped."""
+
+        def begin_backward(_: object) -> None:
+            found = [i for i, waiting in enumerate(self._waiting) if waiting is entry]
+            if not found:
+                raise NybbleError(
+                    "a CUDA graph's saved tensors have been overwritten: each call of a graphed module takes one "
+                    "backward pass, and those of modules that were graphed together go from the last to the first"
+                )
+            del self._waiting[found[0] :]
+
+        entry: tuple[_Place, weakref.ref[Any]] = place, weakref.ref(begin_backward)
+        self._waiting.append(entry)
+        node.register_prehook(begin_backward)
+
+
+_named_pools: weakref.WeakValueDictionary[Any, _Memory] = weakref.WeakValueDictionary()
+
+
 class _Graph(Module):
     """What PyTorch captures: a module of tensors alone, with the parameters of the user's."""
 
-    def __init__(self, target: _Forward, sample: _Arguments) -> None:
+    def __init__(self, target: _Forward, sample: _Arguments, memory: _Memory, place: _Place) -> None:
         super().__init__()
         self.run = target.run
-        self.sample = sample
+        self.sample = sample.cloned()  # each replay writes its inputs there
+        self.memory, self.place = memory, place
         self.form = sample.form()
         self.weights = torch.nn.ParameterList(target.module.parameters())
         self.layers = list(target.module.modules())
@@ -122,6 +170,7 @@ class _Graph(Module):
                 if weight is not None:
                     values = weight.codes if isinstance(weight, QuantizedTensor) else weight
                     found.append((id(weight), values.data_ptr(), weight.requires_grad))
+            found += [buffer.data_ptr() for buffer in layer._buffers.values() if buffer is not None]
             for state in getattr(layer, "_nybble_states", {}).values():
                 found.append(state.delayed and (state.delayed.scale.data_ptr(), state.delayed.amax_history.data_ptr()))
         return found
@@ -130,14 +179,17 @@ class _Graph(Module):
         # An evaluation must leave the scales alone, and a checkpoint's recompute needs the earlier ones.
         trains = torch.is_grad_enabled() or not any(weight.requires_grad for weight in self.weights)
         is_plain = trains and autograd.checkpoint_region() is None and autograd.backward_pass_id() == -1
-        return is_plain and arguments.form() == self.form and self.find_addresses() == self.addresses
+        fits = is_plain and arguments.form() == self.form and self.find_addresses() == self.addresses
+        return fits and self.memory.is_free_for(self.place)
 
     def replay(self, arguments: _Arguments) -> Any:
         results = self.forward(*arguments.tensors())  # PyTorch has put the graph here
         nodes = [leaf.grad_fn for leaf in pytree.tree_leaves(results) if leaf.grad_fn is not None]
-        if nodes:  # else `grad` could become the graph's own buffer, which the next micro-batch overwrites
+        # Outputs and gradients are the graph's own buffers, which the next replay overwrites.
+        if nodes:
+            self.memory.keep_for(self.place, nodes[0])
             nodes[0].register_hook(lambda grads, _: tuple(None if grad is None else grad.clone() for grad in grads))
-        return results
+        return pytree.tree_map(Tensor.clone, results)
 
 
 @contextlib.contextmanager
@@ -162,7 +214,9 @@ def _leaving_no_trace(modules: Sequence[Module], device: torch.device) -> Iterat
                 delayed.load(before)
 
 
-def _why_eager(module: Module) -> str | None:
+def _why_eager(module: Module, retains_graph: bool) -> str | None:
+    if retains_graph:
+        return "retain_graph_in_backward is set"
     for layer in module.modules():
         for option in _NEED_PYTHON:
             if getattr(layer, option, None):
@@ -172,20 +226,26 @@ def _why_eager(module: Module) -> str | None:
     return None
 
 
-def _capture(forwards: Sequence[_Forward], samples: Sequence[_Arguments], options: Mapping[str, Any]) -> None:
-    graphs = {}
+def _capture(
+    forwards: Sequence[_Forward], samples: Sequence[_Arguments], options: Mapping[str, Any], retains_graph: bool
+) -> None:
+    graphs: dict[_Forward, _Graph] = {}
+    capture = object()
+    memory = _Memory() if options["pool"] is None else _named_pools.setdefault(options["pool"], _Memory())
     for forward, sample in zip(forwards, samples, strict=True):
         if sample.tensors() and all(map(_is_on_gpu, sample.tensors())):
             for state in _states_of(forward.module):
                 state.weight_cache.clear()
-            graphs[forward] = _Graph(forward, sample)
-    captured = {forward: graph for forward, graph in graphs.items() if _why_eager(forward.module) is None}
+            graphs[forward] = _Graph(forward, sample, memory, _Place(capture, len(graphs)))
+    captured = {
+        forward: graph for forward, graph in graphs.items() if _why_eager(forward.module, retains_graph) is None
+    }
     if captured:
         tensors = tuple(graph.sample.tensors() for graph in captured.values())
         with _leaving_no_trace([forward.module for forward in captured], tensors[0][0].device):
             torch.cuda.make_graphed_callables(tuple(captured.values()), tensors, **options)
     for forward, graph in graphs.items():
-        if reason := _why_eager(forward.module):  # which only the capture may have shown
+        if reason := _why_eager(forward.module, retains_graph):  # which only the capture may have shown
             warnings.warn(f"{type(forward.module).__name__} runs without a CUDA graph: {reason}", stacklevel=3)
             for state in _states_of(forward.module):
                 state.weight_cache.clear()
@@ -233,18 +293,20 @@ def make_graphed_callables(
 
     It changes the modules' `forward` in place and returns them. They then run under the recipe given here and the
     `torch.autocast` of this call, whatever surrounds them, except after a switch between `train()` and `eval()`.
-    Capturing leaves scales and random state as they were.
+    Capturing leaves the samples, scales and random state as they were, and results are copies of the graph's buffers.
 
-    A graph has one set of buffers: call the modules in the order given, and each only once before its backward pass.
-    A call runs eagerly if its arguments differ from the sample in more than the values of tensors, under `no_grad` or a
-    checkpoint, or after a parameter was replaced. So does, with a warning, a module with `fuse_wgrad_accumulation`,
-    `delay_wgrad_compute` or an RNG tracker.
+    Graphs share memory, so a call replays one only if the modules are called in the order given, and each once before
+    its backward pass. Any other call runs eagerly, as does one whose arguments differ from the sample in more than the
+    values of tensors, one under `no_grad` or a checkpoint, and one after a parameter or buffer was replaced. So does,
+    with a warning, a module with `fuse_wgrad_accumulation`, `delay_wgrad_compute` or an RNG tracker.
 
     Args:
         modules: A module, or a tuple of them. `sample_args` and `sample_kwargs` then have an entry for each.
         enabled: False by default, and may be a tuple too. It and the next three are the arguments of `autocast`.
         num_warmup_iters, allow_unused_input, pool: Those of `torch.cuda.make_graphed_callables`.
-        cache_quantized_params, retain_graph_in_backward: Hints that do nothing. A graph always quantizes the weights.
+        cache_quantized_params: A hint that does nothing. A graph always quantizes the weights.
+        retain_graph_in_backward: Leaves the modules eager, with a warning. Without it a second backward pass through
+            one replay raises, as does a pass through a module after one through an earlier module.
         old_names: `fp8_enabled`, `fp8_calibrating`, `fp8_recipe`, `fp8_group` and `fp8_weight_caching`.
     """
     new_values = enabled, calibrating, recipe, amax_reduction_group, cache_quantized_params
@@ -268,7 +330,7 @@ def make_graphed_callables(
         is_cuda = any(tensor.is_cuda for tensor in samples[-1].tensors())
         forwards.append(_Forward(module, autocast(switch, *shared), "cuda" if is_cuda else "cpu"))
     options = {"num_warmup_iters": num_warmup_iters, "allow_unused_input": allow_unused_input, "pool": pool}
-    _capture(forwards, samples, options)
+    _capture(forwards, samples, options, retain_graph_in_backward)
     for forward in forwards:
         forward.module.forward = forward
     return modules

@@ -270,6 +270,8 @@ def test_a_long_trace_needs_no_recursion_and_repeats_nothing():
         (lambda x: max(x, 0), "jit.maximum"),
         (lambda x: math.exp(x), "jit.exp"),
         (lambda x: torch.sigmoid(x), "PyTorch's sigmoid"),
+        (lambda x: x.tanh(), "jit.tanh"),
+        (lambda x: x % 2, "jit.floor"),
         (lambda x: x * np.ones(3), "ndarray, expected a number"),
         (lambda x: jit.where(x, 1, 0), "expected a condition"),
         (lambda x: (x, x), "returned a tuple"),

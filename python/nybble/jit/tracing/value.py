@@ -38,6 +38,10 @@ def _users_line() -> Line:
     return frame.f_code.co_filename, frame.f_lineno
 
 
+class _NoSuchMethodError(ArgumentTypeError, AttributeError):
+    """An AttributeError too, so that `hasattr` works."""
+
+
 class Value:
     """One float32 element, or a condition on it, inside a `jit.function`.
 
@@ -141,6 +145,14 @@ class Value:
 
     def __float__(self) -> NoReturn:
         raise ArgumentTypeError("a traced value is no Python number: use the functions of nybble.jit, such as jit.exp")
+
+    def __mod__(self, _: Operand) -> NoReturn:
+        raise ArgumentTypeError("a traced value has neither // nor %: use jit.floor(a / b)")
+
+    __rmod__ = __floordiv__ = __rfloordiv__ = __mod__
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _NoSuchMethodError(f"a traced value has no {name!r}: use the functions of nybble.jit, as in jit.tanh(x)")
 
     @classmethod
     def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:

@@ -58,7 +58,6 @@ void Epilogue::apply(const Queue& queue, const TensorView& sums) const {
   config.c_dtype = dtype_of(job.c);
   config.aux_dtype = dtype_of(job.aux);
   config.activation = static_cast<int>(call.activation);
-  config.has_formula = call.formula != nullptr ? 1 : 0;
   config.backward = call.backward ? 1 : 0;
   config.has_amax = call.amax != nullptr ? 1 : 0;
   config.keeps_float32 = job.bias_grad != nullptr ? 1 : 0;
@@ -72,7 +71,11 @@ void Epilogue::apply(const Queue& queue, const TensorView& sums) const {
   arguments.amax = reinterpret_cast<u32*>(call.amax);
   arguments.count = jobs.count;
   const Index runs = jobs.count * job.out.rows * ceil_div(job.out.cols, kRun);
-  queue.launch(config, ceil_div(runs, kThreads), arguments, 0, call.formula);
+  if (call.formula != nullptr) {
+    queue.launch(FinishFormulaConfig{config}, ceil_div(runs, kThreads), arguments, 0, call.formula);
+  } else {
+    queue.launch_threads(config, runs, arguments);
+  }
 
   for (Index i = 0; job.bias_grad != nullptr && i < jobs.count; ++i) {
     TensorView results = sums[i];

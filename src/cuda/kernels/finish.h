@@ -3,7 +3,6 @@
 
 #include "cuda/kernels/stack.h"
 #include "nybble/numerics/activation.h"
-#include "nybble/numerics/formula.h"
 
 namespace nybble::cuda {
 
@@ -40,20 +39,16 @@ NYBBLE_DEVICE float factor_of(const FinishConfig::Arguments& arguments, i64 row,
 
 /// The activation of `z`, or in the backward pass `z` times its slope at `saved`.
 template <FinishConfig kConfig>
-NYBBLE_DEVICE float activated(float z, float saved) {
-  constexpr auto kActivation = static_cast<Activation>(kConfig.activation);
-  if constexpr (kConfig.has_formula != 0) {
-    const float inputs[] = {kConfig.backward != 0 ? saved : z, z};
-    formula::evaluate(inputs, &z);
-    return z;
-  } else {
+struct BuiltInActivation {
+  static NYBBLE_DEVICE float apply(float z, float saved) {
+    constexpr auto kActivation = static_cast<Activation>(kConfig.activation);
     return kConfig.backward != 0 ? z * numerics::activation_slope<kActivation>(saved)
                                  : numerics::activate<kActivation>(z);
   }
-}
+};
 
 /// Returns the bits of the run's amax.
-template <FinishConfig kConfig>
+template <FinishConfig kConfig, class Activate>
 NYBBLE_DEVICE u32 finish_run(const FinishConfig::Arguments& arguments, i64 matrix, i64 row, i64 col) {
   const PlainView sums = arguments.sums.at(matrix, kFloat32);
   const PlainView aux = arguments.aux.at(matrix, kConfig.aux_dtype);
@@ -71,14 +66,14 @@ NYBBLE_DEVICE u32 finish_run(const FinishConfig::Arguments& arguments, i64 matri
                                [&](float z, float c) { return z + arguments.beta * c; });
   if constexpr (kConfig.backward != 0) {
     combine_run<kConfig.aux_dtype>(values, aux, row, col,
-                                   [](float z, float saved) { return activated<kConfig>(z, saved); });
+                                   [](float z, float saved) { return Activate::apply(z, saved); });
   } else if constexpr (kConfig.aux_dtype != kAbsent) {
     store_run<kConfig.aux_dtype>(aux, row, col, values);
   }
   u32 amax = 0;
   NYBBLE_UNROLL
   for (int i = 0; i < kRun; ++i) {
-    values[i] = kConfig.backward != 0 ? values[i] : activated<kConfig>(values[i], 0);
+    values[i] = kConfig.backward != 0 ? values[i] : Activate::apply(values[i], 0);
     amax = numerics::larger(amax, col + i < sums.cols ? numerics::magnitude_bits(values[i]) : 0);
   }
   if constexpr (kConfig.keeps_float32 != 0) {
@@ -88,7 +83,7 @@ NYBBLE_DEVICE u32 finish_run(const FinishConfig::Arguments& arguments, i64 matri
   return amax;
 }
 
-template <FinishConfig kConfig>
+template <FinishConfig kConfig, class Activate = BuiltInActivation<kConfig>>
 NYBBLE_DEVICE void finish(const FinishConfig::Arguments& arguments) {
   if constexpr (kConfig.out_dtype == kAbsent) {
     if (global_thread_index() == 0) {
@@ -98,7 +93,7 @@ NYBBLE_DEVICE void finish(const FinishConfig::Arguments& arguments) {
     }
   } else {
     const auto [matrix, row, col] = RunPlace(arguments.out.first);
-    const u32 amax = matrix < arguments.count ? finish_run<kConfig>(arguments, matrix, row, col) : 0;
+    const u32 amax = matrix < arguments.count ? finish_run<kConfig, Activate>(arguments, matrix, row, col) : 0;
     if constexpr (kConfig.has_amax != 0) {
       if (const u32 of_warp = lanes_max<kWarp>(amax); thread_index() % kWarp == 0) {
         atomic_max(arguments.amax, of_warp);

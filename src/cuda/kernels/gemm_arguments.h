@@ -52,7 +52,6 @@ struct FinishConfig {
   int backward = 0;
   int has_amax = 0;
   int keeps_float32 = 0;  ///< whether the result also replaces the sums, for a bias gradient
-  int has_formula = 0;    ///< whether a user's formula stands in for the activation
 
   struct Arguments {
     QuantizedView a;
@@ -68,6 +67,15 @@ struct FinishConfig {
     u32* amax;
     i64 count;
   };
+};
+
+/// The same with a user's formula in place of the activation.
+struct FinishFormulaConfig {
+  static constexpr const char* kKernel = "finish_formula";
+  static constexpr const char* kType = "FinishFormulaConfig";
+  FinishConfig finish;
+
+  using Arguments = FinishConfig::Arguments;
 };
 
 /// Where cuBLASLt finds beta, in floats after alpha. Both must be 16-byte aligned.

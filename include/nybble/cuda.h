@@ -44,6 +44,9 @@ NYBBLE_API std::vector<LibraryStatus> libraries();
 /// Empty if there is no driver.
 NYBBLE_API std::vector<GpuInfo> gpus();
 
+/// The GPU that holds the memory at `data`. Throws DeviceError if the driver does not know that address.
+NYBBLE_API int device_of(const void* data);
+
 /// The route that a layer's product of these two schemes takes on a chip, if cuBLASLt has a kernel for its shape.
 NYBBLE_API std::string_view route_name(const Scheme& a, const Scheme& w, int capability,
                                        NarrowCores narrow_cores = NarrowCores::kAuto);

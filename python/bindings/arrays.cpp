@@ -35,6 +35,7 @@ namespace {
 
 std::optional<int> emulated_device;
 void* emulated_stream = nullptr;
+std::uintptr_t emulated_tag = 0;
 
 constexpr dlpack::dtype dlpack_type(dlpack::dtype_code code, std::uint8_t bits) {
   return {static_cast<std::uint8_t>(code), bits, 1};
@@ -118,6 +119,7 @@ dlpack::dltensor read_table(const ExchangeTable& table, const char* op, const ch
     throw TypeError(op, ": ", name, " has layout ", describe(object, "layout"), " and dtype ",
                     describe(object, "dtype"), ", expected a dense tensor with memory of its own");
   }
+  tensor.data = address_on_device(tensor.data);
   return tensor;
 }
 
@@ -174,6 +176,10 @@ Array::Array(const char* op, const char* name, nb::handle object)
   }
 }
 
+void* address_on_device(void* data) {
+  return data != nullptr ? std::bit_cast<void*>(std::bit_cast<std::uintptr_t>(data) | emulated_tag) : nullptr;
+}
+
 bool is_lazily_negated(nb::handle object) {
   static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
   const nb::object method = nb::getattr(object, is_neg, nb::none());
@@ -223,8 +229,9 @@ void Array::read_buffer(const char* op, const char* name, nb::handle object) {
                    .strides = const_cast<std::int64_t*>(buffer_.stride_ptr())});
 }
 
-void Array::emulate_gpu(std::optional<int> device, std::uintptr_t stream) {
+void Array::emulate_gpu(std::optional<int> device, std::uintptr_t stream, std::uintptr_t address_tag) {
   emulated_device = device;
+  emulated_tag = address_tag;
   emulated_stream = std::bit_cast<void*>(stream);
 }
 

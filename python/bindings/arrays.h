@@ -33,8 +33,9 @@ class Array {
   /// Hands a tensor in host memory to the framework that this array came from.
   [[nodiscard]] nb::object wrap(const Tensor& tensor) const;
 
-  /// For tests with a stand-in for CUDA's libraries: PyTorch's CPU tensors then count as being on GPU `device`.
-  static void emulate_gpu(std::optional<int> device, std::uintptr_t stream);
+  /// For tests with a stand-in for CUDA's libraries: PyTorch's CPU tensors then count as being on GPU `device`,
+  /// and their addresses get the bits of `address_tag`, so that the host cannot read them.
+  static void emulate_gpu(std::optional<int> device, std::uintptr_t stream, std::uintptr_t address_tag);
 
  private:
   void read_exchanged(const char* op, const char* name, nb::handle object);
@@ -45,6 +46,9 @@ class Array {
   nb::object object_;
   nb::ndarray<nb::ro> buffer_;
 };
+
+/// The address of a PyTorch tensor's memory as C++ is to see it. It is `data`, except under `Array::emulate_gpu`.
+void* address_on_device(void* data);
 
 /// An argument that may be None.
 class OptionalArray {

@@ -3,6 +3,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <bit>
+
 #include "bindings.h"
 
 namespace nybble::python {
@@ -26,6 +28,7 @@ void bind(nb::module_& module) {
     }
     return found;
   });
+  module.def("gpu_of_address", [](std::uintptr_t address) { return cuda::device_of(std::bit_cast<void*>(address)); });
   module.def("cuda_route", [](const Scheme& a, const Scheme& w, int capability, std::string_view narrow_cores) {
     return cuda::route_name(a, w, capability, parse<NarrowCores>("narrow_cores", narrow_cores));
   });
@@ -33,7 +36,7 @@ void bind(nb::module_& module) {
     const Array array("inexact_elements", "device", like);
     return Call(array).run(cuda::inexact_elements);
   });
-  module.def("emulate_gpu", Array::emulate_gpu, "device"_a.none(), "stream"_a = 0);
+  module.def("emulate_gpu", Array::emulate_gpu, "device"_a.none(), "stream"_a = 0, "address_tag"_a = 0);
 }
 
 const Bindings kBindings(bind);

@@ -27,7 +27,8 @@ std::span<T> integers_of(const char* op, const char* name, nb::handle tensor, nb
       !attribute(tensor, "is_contiguous")().is(Py_True) || address % alignof(T) != 0 || (address == 0 && bytes != 0)) {
     throw TypeError(op, ": ", name, " is not a contiguous, aligned tensor of integers of ", element_bytes, " bytes");
   }
-  return {std::bit_cast<T*>(address), bytes / sizeof(T)};
+  void* data = std::bit_cast<void*>(address);
+  return {static_cast<T*>(beside ? address_on_device(data) : data), bytes / sizeof(T)};
 }
 
 }  // namespace nybble::python

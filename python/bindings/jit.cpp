@@ -11,7 +11,7 @@ namespace nybble::python {
 namespace {
 
 using namespace nb::literals;
-using WithoutLock = nb::call_guard<nb::gil_scoped_release>;
+using WithoutLock = nb::call_guard<Unlocked>;
 using File = std::pair<nb::bytes, nb::bytes>;  ///< content and path, which need not be UTF-8
 
 std::string from_bytes(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
@@ -56,7 +56,7 @@ jit::Module compile(const File& source, const std::vector<nb::bytes>& include_di
   std::ranges::transform(include_dirs, std::back_inserter(options.include_dirs), from_bytes);
   std::ranges::transform(link, std::back_inserter(options.link), source_of);
   jit::Source main = source_of(source);
-  const nb::gil_scoped_release released;
+  const Unlocked released;
   return jit::Module(std::move(main), std::move(options));
 }
 
@@ -73,7 +73,7 @@ void launch(const jit::Kernel& kernel, nb::handle grid, nb::handle block, const 
   if (stream && ctx.device.type == Device::Type::kCpu) {
     throw ValueError("", kernel.name(), ": stream is given, expected None for arrays on the CPU");
   }
-  const nb::gil_scoped_release released;
+  const Unlocked released;
   kernel.launch(ctx, launch, arguments.values());
 }
 
@@ -91,7 +91,7 @@ void bind(nb::module_& module) {
           [](const jit::Kernel& kernel, int gpu, nb::handle block, nb::handle shared_bytes) {
             const jit::Dimensions threads = dimensions_of("block", block);
             const std::int64_t bytes = integer_of("shared_bytes", shared_bytes);
-            const nb::gil_scoped_release released;
+            const Unlocked released;
             return kernel.max_cooperative_blocks(device_at(gpu), threads, bytes);
           },
           "gpu"_a, "block"_a.none(), "shared_bytes"_a.none());

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "cuda/queue.h"
+
 namespace nybble::comm {
 namespace {
 
@@ -72,6 +74,7 @@ Route Routes::begin(const Context& ctx, const Signature& call) {
 Route Routes::begin_on_gpu(const Context& ctx, const Signature& call) {
   const bool wants_peers = options_.gpu_route != GpuRoute::kNetwork;
   if (wants_peers && shared_) {
+    cuda::Queue(ctx).refuse_capture("a collective whose gpu_route is 'peer' or 'switch'");  // the hosts count meetings
     // Hosts meet first, so a GPU only ever waits for work that is sure to be queued.
     shared_->begin({}, call);
     gather_bytes(*shared_, {});

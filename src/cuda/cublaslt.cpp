@@ -12,6 +12,7 @@ namespace {
 // NOLINTBEGIN(readability-identifier-naming,performance-enum-size): these are CUDA's names and widths.
 enum Constant : int {
   CUBLAS_STATUS_INVALID_VALUE = 7,
+  CUBLAS_STATUS_ARCH_MISMATCH = 8,
   CUBLAS_STATUS_NOT_SUPPORTED = 15,
   CUBLAS_OP_N = 0,
   CUBLAS_OP_T = 1,
@@ -101,6 +102,9 @@ void check(int status, const char* what) {
   }
 }
 
+/// Whether it has no kernel for the problem, so that another route may be tried.
+bool is_refusal(int status) { return status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_ARCH_MISMATCH; }
+
 #define NYBBLE_LT(name, ...) check(lt().name(__VA_ARGS__), #name)
 
 using Owned = std::unique_ptr<void, int (*)(void*)>;
@@ -180,7 +184,7 @@ class LtKernel {
     int found = 0;
     const int status = lt().cublasLtMatmulAlgoGetHeuristic(handle_, descriptor_.get(), w_.get(), a_.get(), out_.get(),
                                                            out_.get(), preference.get(), most, results.data(), &found);
-    if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE) {
+    if (is_refusal(status) || status == CUBLAS_STATUS_INVALID_VALUE) {
       return {};
     }
     check(status, "cublasLtMatmulAlgoGetHeuristic");
@@ -214,7 +218,7 @@ class LtKernel {
     const int status = lt().cublasLtMatmul(handle_, descriptor_.get(), alpha, pointers.w, w_.get(), pointers.a,
                                            a_.get(), alpha + kBetaOffset, pointers.c, out_.get(), pointers.out,
                                            out_.get(), choice_.algorithm.data(), aligned, bytes, ctx.stream);
-    if (status == CUBLAS_STATUS_NOT_SUPPORTED) {
+    if (is_refusal(status)) {
       refused_ = true;
       return false;
     }

@@ -69,6 +69,12 @@ std::vector<GpuInfo> gpus() {
   return found;
 }
 
+int device_of(const void* data) {
+  int ordinal = 0;
+  NYBBLE_CU(cuPointerGetAttribute, &ordinal, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, data);
+  return ordinal;
+}
+
 std::string_view route_name(const Scheme& a, const Scheme& w, int capability, NarrowCores narrow_cores) {
   Platform platform{capability, SIZE_MAX};
   try {

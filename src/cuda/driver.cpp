@@ -13,14 +13,14 @@ Driver::Driver() {
   int (*get_address)(const char* name, void** function, int version, std::uint64_t flags, int* status) = nullptr;
   library.bind(get_address, "cuGetProcAddress_v2");
   path = library.path();
-#define NYBBLE_BIND(name, ...)                                                                              \
-  if (get_address(#name, reinterpret_cast<void**>(&(name)), 12010, 0, nullptr) != 0 || (name) == nullptr) { \
-    throw DeviceError("the driver at ", path, " lacks " #name ": ", kAdvice);                               \
+#define NYBBLE_BIND(name, ...)                                                                                      \
+  if (get_address(#name, reinterpret_cast<void**>(&(name)), kOldestDriver, 0, nullptr) != 0 || (name) == nullptr) { \
+    throw DeviceError("the driver at ", path, " lacks " #name ": ", kAdvice);                                       \
   }
   NYBBLE_DRIVER_FUNCTIONS(NYBBLE_BIND)
 #undef NYBBLE_BIND
   check(cuDriverGetVersion(&version), "cuDriverGetVersion");
-  if (version < 12010) {  // for kernel arguments of more than 4 KiB
+  if (version < kOldestDriver) {
     throw DeviceError("the driver is for CUDA ", version / 1000, ".", version % 1000 / 10, ": ", kAdvice);
   }
   check(cuInit(0), "cuInit");

@@ -8,6 +8,9 @@ namespace nybble::cuda {
 // The entries travel as kernel arguments, so a step copies nothing to the device and waits for nothing.
 void update_parameters(const Context& ctx, std::span<const UpdateEntry> entries, const UpdateRule& rule, bool is_adam) {
   const Queue queue(ctx);
+  if (is_adam) {
+    queue.refuse_capture("Adam, which counts its steps on the host,");
+  }
   while (!entries.empty()) {
     const int count = static_cast<int>(std::min<Index>(std::ssize(entries), OptimizerConfig::kCapacity));
     OptimizerConfig::Arguments arguments{rule, count};

@@ -48,11 +48,7 @@ std::string source_of(const std::string& name, const char* type, std::span<const
 
 jit::Program program_of(std::string source, const Formula* formula) {
   if (formula == nullptr) {
-    // NVRTC wants a body for an inline function even if only discarded code names it.
-    return {
-        .source =
-            source +
-            "#ifdef NYBBLE_FORMULA\nNYBBLE_FORMULA void nybble::formula::evaluate(const float*, float*) {}\n#endif\n"};
+    return {.source = std::move(source)};
   }
   return {.source = formula->source + "\n" + jit::line_directive(1, "kernel.cu") + source,
           .debug = formula->debug,
@@ -128,7 +124,16 @@ void Queue::zero(const TensorView& x) const {
   }
 }
 
+void Queue::refuse_capture(std::string_view what) const {
+  int status = 0;
+  NYBBLE_CU(cuStreamIsCapturing, ctx_.stream, &status);
+  if (status != CU_STREAM_CAPTURE_STATUS_NONE) {
+    throw ValueError("", what, " cannot be captured in a CUDA graph: call it outside the capture");
+  }
+}
+
 void Queue::read_back(void* host, const void* device, std::size_t bytes) const {
+  refuse_capture("a call that reads a result back to the host");
   NYBBLE_CU(cuMemcpyDtoHAsync, host, device, bytes, ctx_.stream);
   NYBBLE_CU(cuStreamSynchronize, ctx_.stream);
 }

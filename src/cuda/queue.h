@@ -63,6 +63,8 @@ class Queue {
   [[nodiscard]] std::string architecture() const;
 
   void zero(const TensorView& x) const;
+  /// Throws ValueError if a CUDA graph is being captured. For work that a replay would get wrong.
+  void refuse_capture(std::string_view what) const;
   /// Waits for the stream. Never part of a training step.
   void read_back(void* host, const void* device, std::size_t bytes) const;
   /// The device's count of elements that regrouping has changed.

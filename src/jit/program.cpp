@@ -1,6 +1,7 @@
 #include "jit/program.h"
 
 #include <algorithm>
+#include <charconv>
 #include <cstring>
 #include <set>
 
@@ -17,13 +18,17 @@ void append_field(std::string& record, std::string_view field) {
   record.append(std::to_string(field.size())).append(":").append(field).append("\n");
 }
 
-std::vector<std::string> fields_of(std::string_view record) {
+/// Nothing if `record` is not a list of fields.
+std::optional<std::vector<std::string>> fields_of(std::string_view record) {
   std::vector<std::string> fields;
   while (!record.empty()) {
-    const std::size_t colon = record.find(':');
-    const std::size_t size = std::stoull(std::string(record.substr(0, colon)));
-    fields.emplace_back(record.substr(colon + 1, size));
-    record.remove_prefix(colon + size + 2);
+    std::size_t size = 0;
+    record.remove_prefix(std::from_chars(record.begin(), record.end(), size).ptr - record.begin());
+    if (record.size() < 2 || size > record.size() - 2) {
+      return std::nullopt;
+    }
+    fields.emplace_back(record.substr(1, size));
+    record.remove_prefix(size + 2);
   }
   return fields;
 }
@@ -120,8 +125,9 @@ std::optional<std::string> fingerprint(const Program& program) {
 std::vector<std::string> cached(const std::function<std::optional<std::string>()>& make_key,
                                 const std::function<std::vector<std::string>()>& build) {
   const std::optional<std::string> key = make_key();
-  if (const std::optional<std::string> record = key ? load_cached(*key) : std::nullopt) {
-    return fields_of(*record);
+  const std::optional<std::string> entry = key ? load_cached(*key) : std::nullopt;
+  if (std::optional<std::vector<std::string>> stored = entry ? fields_of(*entry) : std::nullopt) {
+    return *std::move(stored);
   }
   std::vector<std::string> fields = build();
   if (key && key == make_key()) {

@@ -74,6 +74,14 @@ Linkage linkage_of(const Options& options) {
   return options.link.empty() && !options.relocatable ? Linkage::kWhole : Linkage::kRelocatable;
 }
 
+std::vector<std::string> link_flags(const Options& options, const std::string& architecture) {
+  std::vector<std::string> flags = {"-arch=sm_" + architecture.substr(architecture.find('_') + 1)};
+  if (options.debug || options.lineinfo) {
+    flags.emplace_back(options.debug ? "-g" : "-lineinfo");
+  }
+  return flags;
+}
+
 class GpuBuild final : public Build {
  public:
   GpuBuild(const Source& source, const Options& options, const Names& names, const std::string& architecture) {
@@ -84,6 +92,8 @@ class GpuBuild final : public Build {
       link(options, architecture, ptx);
     } else if (architecture.starts_with("compute_")) {
       code.cubin.clear();
+    } else if (options.relocatable) {
+      pending_link_ = link_flags(options, architecture);
     }
     for (std::size_t i = 0; i < main.symbols.size(); i += 2) {
       kernels_.push_back({main.symbols[i], syncs_grid(ptx, main.symbols[i])});
@@ -113,10 +123,7 @@ class GpuBuild final : public Build {
 
   /// Replaces the cubin with the linked one, and adds all the PTX that can be seen to `ptx`.
   void link(const Options& options, const std::string& architecture, std::vector<std::string>& ptx) {
-    std::vector<std::string> flags = {"-arch=sm_" + architecture.substr(architecture.find('_') + 1)};
-    if (options.debug || options.lineinfo) {
-      flags.emplace_back(options.debug ? "-g" : "-lineinfo");
-    }
+    std::vector<std::string> flags = link_flags(options, architecture);
     std::vector<NamedText> inputs = {{"the source", code.cubin}};
     for (const Source& other : options.link) {
       NamedText input{"link[" + std::to_string(inputs.size() - 1) + "]", other.content};
@@ -143,16 +150,24 @@ class GpuBuild final : public Build {
     }
   }
 
+  [[nodiscard]] std::string loadable() const {
+    if (!pending_link_.empty()) {
+      return link_for_gpu({{"the source", code.cubin}}, pending_link_).cubin;
+    }
+    return code.cubin.empty() ? code.ptx : code.cubin;
+  }
+
   cuda::LoadedKernel& loaded(std::size_t kernel, const cuda::Queue& queue) {
     const std::scoped_lock lock(mutex_);
     if (library_ == nullptr) {
-      library_ = cuda::load_library(queue, code.cubin.empty() ? code.ptx : code.cubin);
+      library_ = cuda::load_library(queue, loadable());
     }
     return loaded_.try_emplace({kernel, queue.context().device.index}, queue, library_, kernels_[kernel].symbol)
         .first->second;
   }
 
   std::vector<Entry> kernels_;
+  std::vector<std::string> pending_link_;  // the flags, if the cubin is relocatable: it runs only once it is linked
   std::mutex mutex_;
   void* library_ = nullptr;
   std::map<std::pair<std::size_t, int>, cuda::LoadedKernel> loaded_;

@@ -1,4 +1,4 @@
-add_library(nybble_emulator MODULE cublaslt.cpp driver.cpp fibers.cpp nvrtc.cpp sharing.cpp)
+add_library(nybble_emulator MODULE addresses.cpp cublaslt.cpp driver.cpp fibers.cpp nvrtc.cpp sharing.cpp)
 target_compile_features(nybble_emulator PRIVATE cxx_std_20)
 target_include_directories(nybble_emulator PRIVATE ${PROJECT_SOURCE_DIR}/include)
 target_compile_options(nybble_emulator PRIVATE ${nybble_warnings})

@@ -21,6 +21,7 @@ using nybble::Format;
 using Size = std::int64_t;
 
 constexpr int kInvalidValue = 7;
+constexpr int kArchMismatch = 8;
 constexpr int kNotSupported = 15;
 constexpr std::size_t kWorkspaceBytes = 1000;
 enum Type : std::uint8_t { kF32 = 0, kF16 = 2, kBF16 = 14, kE4M3 = 28, kE5M2 = 29, kE2M1 = 33 };
@@ -103,7 +104,7 @@ struct Side : Layout {
         inner(inner_is_rows ? rows : cols),
         outer(inner_is_rows ? cols : rows),
         mode(of_product<int>(descriptor, 31 + which)),
-        scales(of_product<const void*>(descriptor, 17 + which)) {}
+        scales(flipped(of_product<const void*>(descriptor, 17 + which))) {}
 
   [[nodiscard]] double scale(Size vector, Size k) const {
     const auto* floats = static_cast<const float*>(scales);
@@ -226,16 +227,21 @@ EXPORT int cublasLtMatmul(void* handle, void* descriptor, const float* alpha, co
   const Side a(descriptor, a_layout, 0);
   const Side b(descriptor, b_layout, 1);
   const Layout d(d_layout);
-  const void* bias = (of_product<int>(descriptor, 7) & 4) != 0 ? of_product<const void*>(descriptor, 8) : nullptr;
+  const void* bias =
+      (of_product<int>(descriptor, 7) & 4) != 0 ? flipped(of_product<const void*>(descriptor, 8)) : nullptr;
   if (validate(descriptor, a, b, d) != 0 || *static_cast<int*>(handle) != current_capability() ||
       c_layout != d_layout || !is_aligned(c_data) || !is_aligned(a_data) || !is_aligned(b_data) ||
       !is_aligned(d_data) || !is_aligned(bias) || !is_aligned(workspace, 256) || workspace_bytes < kWorkspaceBytes) {
     return kInvalidValue;
   }
   if (a.is_narrow() && counter("refuse narrow late") != 0) {
-    return kNotSupported;
+    return counter("refuse narrow late") == 1 ? kNotSupported : kArchMismatch;
   }
-  std::fill_n(static_cast<u8*>(workspace), workspace_bytes, 0xFF);
+  if (of_product<int>(descriptor, 2) == 1) {  // the pointer mode
+    alpha = static_cast<const float*>(flipped(alpha));
+    beta = static_cast<const float*>(flipped(beta));
+  }
+  std::fill_n(static_cast<u8*>(flipped(workspace)), workspace_bytes, 0xFF);
   note_stream(stream);
   ++counter(a.is_narrow() ? "narrow products" : "wide products");
   counter("algorithm") = static_cast<Size>(*algorithm);
@@ -243,18 +249,18 @@ EXPORT int cublasLtMatmul(void* handle, void* descriptor, const float* alpha, co
   const bool as_tf32 = of_product<int>(descriptor, 0) == 77;
   counter("float32 products") += a.type == kF32 && !as_tf32 ? 1 : 0;
   for (Size matrix = 0; matrix < d.batch; ++matrix) {
-    const std::vector<double> left = a.values(a_data, matrix, as_tf32);
-    const std::vector<double> right = b.values(b_data, matrix, as_tf32);
+    const std::vector<double> left = a.values(flipped(a_data), matrix, as_tf32);
+    const std::vector<double> right = b.values(flipped(b_data), matrix, as_tf32);
     for (Size i = 0; i < d.rows * d.cols; ++i) {
       const Size row = i % d.rows;
       const Size col = i / d.rows;
       const Size at = matrix * d.stride + col * d.leading + row;
       const double sum =
           std::inner_product(&left[row * a.inner], &left[row * a.inner] + a.inner, &right[col * a.inner], 0.0);
-      const double z = *alpha * sum + (*beta != 0 ? *beta * load(c_data, d.type, at) : 0) +
+      const double z = *alpha * sum + (*beta != 0 ? *beta * load(flipped(c_data), d.type, at) : 0) +
                        (bias != nullptr ? load(bias, d.type, row) : 0);
       const double gelu = z / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (z + 0.044715 * z * z * z)));
-      store(d_data, d.type, at, static_cast<float>(has_gelu ? gelu : z));
+      store(flipped(d_data), d.type, at, static_cast<float>(has_gelu ? gelu : z));
     }
   }
   return 0;

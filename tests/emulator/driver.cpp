@@ -1,4 +1,4 @@
-// The CUDA driver. Device memory is host memory, and work runs at once.
+// The CUDA driver. Work runs at once, also while a test says that a graph is being captured.
 #include <array>
 #include <bit>
 #include <cstdint>
@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "emulator.h"
-#include "sharing.h"
 
 namespace {
 
@@ -16,6 +15,8 @@ constexpr int kInvalidValue = 1;
 constexpr int kInvalidContext = 201;
 constexpr int kNotFound = 500;
 constexpr int kLaunchFailed = 719;
+constexpr int kNotWhileCapturing = 900;
+constexpr int kMultiprocessors = 4;
 
 std::array capabilities = {80, 89, 90, 100, 120};  // a context is the address of its device's entry
 thread_local std::vector<int*> contexts;
@@ -23,6 +24,7 @@ thread_local std::vector<int*> contexts;
 struct Function {
   EmulatedKernel* entry;
   int warp;
+  int argument_bytes;
   int* context;
   unsigned shared_limit = 48 << 10;
 };
@@ -41,21 +43,34 @@ int on_stream(const char* kind, void* stream, Work work) {
   return 0;
 }
 
+/// The same for those that a capture forbids.
+template <class Work>
+int uncaptured(const char* kind, void* stream, Work work) {
+  return counter("capturing") != 0 ? kNotWhileCapturing : on_stream(kind, stream, work);
+}
+
+template <bool kToDevice, bool kFromDevice>
 int copy(void* to, const void* from, std::size_t bytes, void* stream) {
-  return on_stream("copies", stream, [&] { std::memcpy(to, from, bytes); });
+  if (bytes != 0 && (is_on_device(to) != kToDevice || is_on_device(from) != kFromDevice)) {
+    return kInvalidValue;
+  }
+  return on_stream("copies", stream,
+                   [&] { std::memcpy(kToDevice ? flipped(to) : to, kFromDevice ? flipped(from) : from, bytes); });
 }
 
 int allocate(void** data, std::size_t bytes, void* stream) {
-  return on_stream("allocations", stream,
-                   [&] { *data = std::memset(std::aligned_alloc(256, (bytes + 255) / 256 * 256), 0xFF, bytes); });
+  return on_stream("allocations", stream, [&] {
+    *data = flipped(std::memset(std::aligned_alloc(256, (bytes + 255) / 256 * 256), 0xFF, bytes));
+  });
 }
 
 int get_function(void** function, void* module, const char* name) {
+  const auto constant = [&](const char* symbol) { return *static_cast<const int*>(dlsym(module, symbol)); };
   auto* entry = reinterpret_cast<EmulatedKernel*>(dlsym(module, name));
-  if (entry == nullptr || *static_cast<const int*>(dlsym(module, "kArgumentBytes")) > 32764) {
+  if (entry == nullptr || constant("kArgumentBytes") > 32764) {
     return kNotFound;
   }
-  *function = new Function{entry, *static_cast<const int*>(dlsym(module, "kEmulatedWarp")), current_context()};
+  *function = new Function{entry, constant("kEmulatedWarp"), constant("kArgumentBytes"), current_context()};
   return 0;
 }
 
@@ -71,7 +86,8 @@ int launch(Function* function, unsigned blocks, unsigned grid_y, unsigned grid_z
   const std::scoped_lock lock(mutex);
   ++counter("launches");
   note_stream(stream);
-  return run_grid(function->entry, arguments[0], blocks, static_cast<int>(threads), function->warp, shared_bytes)
+  const DeviceArgument argument(arguments[0], function->argument_bytes);
+  return run_grid(function->entry, argument.data(), blocks, static_cast<int>(threads), function->warp, shared_bytes)
              ? 0
              : kLaunchFailed;
 }
@@ -82,8 +98,24 @@ int give(T* out, T value) {
   return 0;
 }
 
-const std::map<std::string, void*>& functions() {
-  static const std::map<std::string, void*> table = {
+int get_attribute(int* value, int attribute, int device) {
+  const int capability = capabilities.at(device);
+  switch (attribute) {
+    case 16:
+      return give(value, kMultiprocessors);
+    case 75:
+      return give(value, capability / 10);
+    case 76:
+      return give(value, capability % 10);
+    case 132:  // multicast
+      return give<int>(value, capability == 90 || capability == 100);
+    default:
+      return kInvalidValue;
+  }
+}
+
+const Functions& functions() {
+  static const Functions table = {
       {"cuInit", address([](unsigned) { return 0; })},
       {"cuDriverGetVersion", address([](int* version) {
          const std::string chosen = setting("EMULATED_DRIVER_VERSION");
@@ -95,12 +127,7 @@ const std::map<std::string, void*>& functions() {
       {"cuDeviceGet", address([](int* device, int ordinal) { return give(device, ordinal); })},
       {"cuDeviceGetName",
        address([](char* name, int length, int) { return std::snprintf(name, length, "Emulated") < 0 ? 1 : 0; })},
-      {"cuDeviceGetAttribute", address([](int* value, int attribute, int device) {
-         if (attribute == 132) {  // multicast
-           return give<int>(value, capabilities.at(device) == 90 || capabilities.at(device) == 100);
-         }
-         return give(value, attribute == 75 ? capabilities.at(device) / 10 : capabilities.at(device) % 10);
-       })},
+      {"cuDeviceGetAttribute", address(get_attribute)},
       {"cuDevicePrimaryCtxRetain",
        address([](int** context, int device) { return give(context, &capabilities.at(device)); })},
       {"cuCtxPushCurrent", address([](int* context) {
@@ -124,23 +151,28 @@ const std::map<std::string, void*>& functions() {
        })},
       {"cuLaunchKernel", address(launch)},
       {"cuMemAlloc", address([](void** data, std::size_t bytes) {
-         return on_stream("allocations", std::bit_cast<void*>(counter("stream")),
-                          [&] { *data = allocate_shareable(bytes); });
+         return uncaptured("allocations", std::bit_cast<void*>(counter("stream")),
+                           [&] { *data = allocate_shareable(bytes); });
        })},
       {"cuMemAllocAsync", address(allocate)},
       {"cuMemFreeAsync",
-       address([](void* data, void* stream) { return on_stream("frees", stream, [&] { std::free(data); }); })},
+       address([](void* data, void* stream) { return on_stream("frees", stream, [&] { std::free(flipped(data)); }); })},
       {"cuMemsetD8Async", address([](void* data, unsigned char value, std::size_t bytes, void* stream) {
-         return on_stream("memsets", stream, [&] { std::memset(data, value, bytes); });
+         return on_stream("memsets", stream, [&] { std::memset(flipped(data), value, bytes); });
        })},
-      {"cuMemcpyHtoDAsync", address(copy)},
-      {"cuMemcpyDtoHAsync", address(copy)},
-      {"cuMemcpyDtoDAsync", address(copy)},
+      {"cuMemcpyHtoDAsync", address(copy<true, false>)},
+      {"cuMemcpyDtoHAsync", address(copy<false, true>)},
+      {"cuMemcpyDtoDAsync", address(copy<true, true>)},
+      {"cuPointerGetAttribute", address([](int* device, int attribute, const void* data) {
+         return attribute == 9 && is_on_device(data) ? give(device, static_cast<int>(counter("device of pointers")))
+                                                     : kInvalidValue;
+       })},
       {"cuEventCreate", address([](void** event, unsigned) { return give<void*>(event, &capabilities); })},
       {"cuEventRecord", address([](void*, void* stream) { return on_stream("records", stream, [] {}); })},
       {"cuStreamWaitEvent",
        address([](void* stream, void*, unsigned) { return on_stream("event waits", stream, [] {}); })},
-      {"cuStreamSynchronize", address([](void* stream) { return on_stream("waits", stream, [] {}); })},
+      {"cuStreamSynchronize", address([](void* stream) { return uncaptured("waits", stream, [] {}); })},
+      {"cuStreamIsCapturing", address([](void*, int* status) { return give<int>(status, counter("capturing") != 0); })},
   };
   return table;
 }
@@ -166,7 +198,7 @@ EXPORT long long* emulator_counter(const char* name) {
 // NOLINTNEXTLINE(readability-identifier-naming)
 EXPORT int cuGetProcAddress_v2(const char* name, void** function, int /*version*/, std::uint64_t /*flags*/,
                                int* /*status*/) {
-  for (const auto* table : {&functions(), &sharing_functions()}) {
+  for (const auto* table : {&functions(), &sharing_functions(), &library_functions()}) {
     if (const auto found = table->find(name); found != table->end()) {
       return give(function, found->second);
     }

@@ -6,6 +6,7 @@
 #include <map>
 #include <string>
 
+#include "addresses.h"
 #include "jit/harness/block.h"
 
 using EmulatedKernel = nybble::harness::Entry;
@@ -15,6 +16,19 @@ using EmulatedKernel = nybble::harness::Entry;
 /// Returns false if the threads of a block wait for each other forever, or write outside their shared memory.
 bool run_grid(EmulatedKernel* kernel, const void* arguments, unsigned blocks, int threads, int warp,
               unsigned shared_bytes);
+
+/// The driver's functions by name, in three parts.
+using Functions = std::map<std::string, void*>;
+const Functions& sharing_functions();
+const Functions& library_functions();
+
+template <class Lambda>
+void* address(Lambda function) {
+  return reinterpret_cast<void*>(+function);
+}
+
+/// The device's address of garbage that `cuIpcGetMemHandle` can export.
+void* allocate_shareable(std::size_t bytes);
 
 /// Of the device whose context is current, or 0 if none is.
 int current_capability();

@@ -73,7 +73,9 @@ bool run(std::vector<std::string> words) {
 /// Builds are kept, and shared by all chips. Their sources stay beside them, for the test that compiles them for AMD.
 bool compile_for_host(Program& program) {
   const std::string warp = setting("EMULATED_WARP").empty() ? "32" : setting("EMULATED_WARP");
-  const std::string sanitizers = "alignment" + setting("EMULATED_SANITIZERS");
+  // A GPU and a CPU give different results for these, so a kernel must do none.
+  const std::string sanitizers =
+      "alignment,shift-exponent,float-cast-overflow,integer-divide-by-zero" + setting("EMULATED_SANITIZERS");
   const std::string folder =
       KERNEL_DIR "/" + std::to_string(std::hash<std::string>()(program.headers + warp + sanitizers + __TIME__));
   const std::string stem = folder + "/" + std::to_string(std::hash<std::string>()(program.source));

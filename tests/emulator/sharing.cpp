@@ -1,7 +1,5 @@
 // An allocation is a file in memory, and its handle the descriptor. A multicast object is a file that lists
 // allocations. Mapping one lays them side by side, where the model of the switch in the kernel looks for them.
-#include "sharing.h"
-
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -70,7 +68,8 @@ Multicast& multicast(Handle handle) { return *static_cast<Multicast*>(map(static
 
 int status_of(bool succeeded) { return succeeded && current_capability() != 0 ? 0 : kInvalidValue; }
 
-int map_handle(char* at, std::size_t bytes, std::size_t /*offset*/, Handle handle, Handle /*flags*/) {
+int map_handle(void* reserved, std::size_t bytes, std::size_t /*offset*/, Handle handle, Handle /*flags*/) {
+  auto* at = static_cast<char*>(flipped(reserved));
   if (size_of(static_cast<int>(handle)) != sizeof(Multicast)) {
     return status_of(map(static_cast<int>(handle), at) == at);
   }
@@ -92,28 +91,31 @@ int bind(Handle handle, std::size_t /*group_offset*/, Handle memory, std::size_t
 
 void* allocate_shareable(std::size_t bytes) {
   const int descriptor = make_file(bytes);
-  void* data = std::memset(map(descriptor), 0xFF, bytes);
+  void* data = flipped(std::memset(map(descriptor), 0xFF, bytes));
   exportable[data] = descriptor;
   return data;
 }
 
-const std::map<std::string, void*>& sharing_functions() {
-  static const std::map<std::string, void*> table = {
+const Functions& sharing_functions() {
+  static const Functions table = {
       {"cuIpcGetMemHandle", address([](IpcHandle* handle, void* data) {
          handle->file = {getpid(), exportable.at(data)};
          return status_of(true);
        })},
       {"cuIpcOpenMemHandle", address([](void** data, IpcHandle handle, unsigned) {
-         return counter("refuses peers") != 0 ? kPeerAccessUnsupported
-                                              : status_of((*data = map(handle.file)) != MAP_FAILED);
+         if (counter("refuses peers") != 0) {
+           return kPeerAccessUnsupported;
+         }
+         *data = flipped(map(handle.file));
+         return status_of(handle.file.process != getpid() && flipped(*data) != MAP_FAILED);
        })},
       {"cuMemCreate", address([](Handle* memory, std::size_t bytes, const void*, Handle) {
          *memory = make_file(bytes);
          return status_of(bytes % kGranularity == 0);
        })},
       {"cuMemAddressReserve", address([](void** at, std::size_t bytes, std::size_t, void*, Handle) {
-         *at = mmap(nullptr, kMostDevices * bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-         return status_of(*at != MAP_FAILED);
+         *at = flipped(mmap(nullptr, kMostDevices * bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+         return status_of(flipped(*at) != MAP_FAILED);
        })},
       {"cuMemMap", address(map_handle)},
       {"cuMemSetAccess", address([](void*, std::size_t, const void*, std::size_t) { return status_of(true); })},

@@ -1,4 +1,7 @@
 // The driver's functions for users' kernels.
+#include <elf.h>
+
+#include <bit>
 #include <cstring>
 #include <iostream>
 
@@ -11,9 +14,9 @@ namespace {
 using namespace nybble;
 
 constexpr int kInvalidValue = 1;
+constexpr int kInvalidImage = 200;
 constexpr int kInvalidContext = 201;
 constexpr int kLaunchFailed = 719;
-constexpr int kMultiprocessors = 4;
 
 struct Library {
   std::vector<std::string> symbols;
@@ -21,7 +24,7 @@ struct Library {
 };
 
 struct Kernel {
-  harness::Entry* entry;
+  harness::Kernel compiled;
   unsigned shared_limit = 48 << 10;
 };
 
@@ -77,12 +80,9 @@ int in_context(int failure, Work work) {
   return 0;
 }
 
-}  // namespace
-
-// NOLINTBEGIN(readability-identifier-naming): these are CUDA's names.
-EXPORT int cuLibraryLoadData(Library** library, const char* image, void*, void*, unsigned, void*, void*, unsigned) {
-  if (!std::string_view(image).starts_with("\177ELF")) {
-    return kInvalidValue;
+int load(Library** library, const char* image, void*, void*, unsigned, void*, void*, unsigned) {
+  if (!std::string_view(image).starts_with(ELFMAG) || reinterpret_cast<const Elf64_Ehdr*>(image)->e_type != ET_EXEC) {
+    return kInvalidImage;
   }
   while (std::strncmp(image, kRecipeMark.data(), kRecipeMark.size()) != 0) {
     ++image;
@@ -90,20 +90,16 @@ EXPORT int cuLibraryLoadData(Library** library, const char* image, void*, void*,
   return in_context(kInvalidValue, [&] { *library = follow_recipe(image + kRecipeMark.size()); });
 }
 
-EXPORT int cuLibraryGetKernel(Kernel** kernel, Library* library, const char* name) {
+int get_kernel(Kernel** kernel, Library* library, const char* name) {
   const auto found = std::ranges::find(library->symbols, name);
   if (found == library->symbols.end()) {
     return kInvalidValue;
   }
-  *kernel = new Kernel{library->compiled.kernels[found - library->symbols.begin()].entry};
+  *kernel = new Kernel{library->compiled.kernels[found - library->symbols.begin()]};
   return 0;
 }
 
-EXPORT int cuKernelGetFunction(Kernel** function, Kernel* kernel) {
-  return in_context(kInvalidValue, [&] { *function = kernel; });
-}
-
-EXPORT int cuKernelSetAttribute(int /*attribute*/, int bytes, Kernel* kernel, int /*device*/) {
+int set_attribute(int /*attribute*/, int bytes, Kernel* kernel, int /*device*/) {
   if (bytes > 99 << 10) {  // the limit of sm_89
     return kInvalidValue;
   }
@@ -111,25 +107,38 @@ EXPORT int cuKernelSetAttribute(int /*attribute*/, int bytes, Kernel* kernel, in
   return 0;
 }
 
-EXPORT int cuDeviceGetAttribute(int* value, int attribute, int /*device*/) {
-  *value = kMultiprocessors;
-  return attribute == 16 ? 0 : kInvalidValue;
-}
-
-EXPORT int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Kernel* /*function*/, int threads,
-                                                       std::size_t /*shared_bytes*/) {
-  return in_context(kInvalidValue, [&] { *blocks = std::min(2048 / threads, 32); });
-}
-
-EXPORT int cuLaunchKernelEx(const Config* config, Kernel* kernel, void** arguments, void** /*extra*/) {
+int launch(const Config* config, Kernel* kernel, void** arguments, void** /*extra*/) {
   if (config->grid.count() == 0 || config->shared_bytes > kernel->shared_limit) {
     return kInvalidValue;
   }
   ++counter("launches");
   note_stream(config->stream);
+  std::vector<DeviceArgument> copies;
+  std::vector<const void*> values;
+  for (const unsigned long long* parameter = kernel->compiled.parameters; *parameter != 0; ++parameter) {
+    values.push_back(copies.emplace_back(*arguments++, std::bit_cast<jit::Parameter>(*parameter).bytes).data());
+  }
   const bool cooperative = config->attribute_count == 1 && config->attributes[0] == 2 && config->attributes[2] != 0;
   return in_context(kLaunchFailed, [&] {
-    jit::run_on_host({kernel->entry, arguments, config->grid, config->block, config->shared_bytes, cooperative});
+    jit::run_on_host(
+        {kernel->compiled.entry, values.data(), config->grid, config->block, config->shared_bytes, cooperative});
   });
 }
-// NOLINTEND(readability-identifier-naming)
+
+}  // namespace
+
+const Functions& library_functions() {
+  static const Functions table = {
+      {"cuLibraryLoadData", address(load)},
+      {"cuLibraryGetKernel", address(get_kernel)},
+      {"cuKernelGetFunction", address([](Kernel** function, Kernel* kernel) {
+         return in_context(kInvalidValue, [&] { *function = kernel; });
+       })},
+      {"cuKernelSetAttribute", address(set_attribute)},
+      {"cuOccupancyMaxActiveBlocksPerMultiprocessor", address([](int* blocks, Kernel*, int threads, std::size_t) {
+         return in_context(kInvalidValue, [&] { *blocks = std::min(2048 / threads, 32); });
+       })},
+      {"cuLaunchKernelEx", address(launch)},
+  };
+  return table;
+}

@@ -4,7 +4,7 @@ import hypothesis
 import pytest
 import support
 import torch
-from gpus import GPUS
+from gpus import GPUS, Gpu, backward_on_its_own_thread
 
 import nybble
 
@@ -17,6 +17,16 @@ hypothesis.settings.load_profile("nybble")
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="cpu, cuda, or a chip such as sm_90, emulated if there is no GPU")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: chooses its own GPU, real or emulated. Added by conftest.py")
+
+
+def pytest_itemcollected(item):
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    if "cuda" in item.path.stem or any(isinstance(parameter, Gpu) for parameter in parameters):
+        item.add_marker("gpu")
 
 
 def chosen_gpu(config):
@@ -35,9 +45,7 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     if chosen_gpu(config):  # tests that take a GPU choose their own, and have run without the option
-        items[:] = [
-            item for item in items if not item.get_closest_marker("cpu_only") and "gpu" not in item.fixturenames
-        ]
+        items[:] = [item for item in items if not any(map(item.get_closest_marker, ("cpu_only", "gpu")))]
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +53,8 @@ def _on_the_chosen_device(request, monkeypatch):
     torch.manual_seed(0)
     gpu = request.getfixturevalue("gpu") if "gpu" in request.fixturenames else chosen_gpu(request.config)
     monkeypatch.setattr(support, "NARROW_SUMS", gpu is not None and not gpu.is_emulated)
+    if gpu is not None and gpu.is_emulated:
+        monkeypatch.setattr(torch.autograd, "_engine_run_backward", backward_on_its_own_thread)
     if "gpu" in request.fixturenames or gpu is None:
         with support.default_device("cpu"):
             yield

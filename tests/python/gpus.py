@@ -1,5 +1,6 @@
 """The GPUs that tests run on: real ones or, on a machine with none, those of ../emulator."""
 
+import concurrent.futures
 import contextlib
 import ctypes
 import dataclasses
@@ -17,6 +18,7 @@ BUILD = Path(os.environ.get("NYBBLE_BUILD_DIR", Path(__file__).parents[2] / "bui
 EMULATOR = BUILD / "tests" / "emulator" / "libnybble_emulator.so"
 EMULATED_CHIPS = (80, 89, 90, 100, 120)
 STREAM = 0x5757
+DEVICE_TAG = 0x7FDE << 48  # see ../emulator/addresses.h
 
 
 def real_library(stem):
@@ -37,6 +39,26 @@ def counter(name):
     function = ctypes.CDLL(str(EMULATOR)).emulator_counter
     function.restype = ctypes.POINTER(ctypes.c_longlong)
     return function(name.encode()).contents
+
+
+_autograd_thread = concurrent.futures.ThreadPoolExecutor(1)
+
+
+def backward_on_its_own_thread(*arguments, **options):
+    """As for a GPU's tensors. That thread numbers its nodes apart, and does not see the caller's context variables."""
+    run = torch.autograd.graph._engine_run_backward
+    if torch._C._current_graph_task_id() != -1 or torch._C._len_torch_dispatch_stack():  # nested, or being traced
+        return run(*arguments, **options)
+    return _autograd_thread.submit(run, *arguments, **options).result()
+
+
+@contextlib.contextmanager
+def counter_at(name, value):
+    counter(name).value = value
+    try:
+        yield
+    finally:
+        counter(name).value = 0
 
 
 def moved(value, device):
@@ -74,7 +96,7 @@ class Gpu:
             yield
             return
         counter("stream").value = STREAM
-        _core.emulate_gpu(self.index, STREAM)
+        _core.emulate_gpu(self.index, STREAM, DEVICE_TAG)
         try:
             yield
         finally:

@@ -7,7 +7,7 @@ import pytest
 import ranks
 import torch
 from collective_cases import SCHEMES, assert_same, inputs
-from gpus import GPUS, counter
+from gpus import GPUS, counter, counter_at
 
 import nybble
 import nybble.distributed as nd
@@ -130,3 +130,15 @@ def many_ranks(rank, size):
 def test_more_ranks_than_a_kernel_lists():
     with ranks.Pool(18) as pool:
         pool.run(many_ranks)
+
+
+def while_capturing(rank, size):
+    world, x = nd.Communicator(gpu_route="peer"), inputs(size, 100, torch.bfloat16)[rank]
+    with counter_at("capturing", 1), pytest.raises(ValueError, match="cannot be captured in a CUDA graph"):
+        gpu_of(rank).run(nd.all_reduce, x.clone(), group=world)
+    like_the_cpu(gpu_of(rank), world, nd.all_reduce, x)
+
+
+@emulated
+def test_a_route_that_a_replay_would_get_wrong_is_refused_during_a_capture():
+    ranks.run(3, while_capturing)

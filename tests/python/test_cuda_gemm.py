@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from gpus import counter, emulated_gpus, every_gpu, one_gpu
+from gpus import counter, counter_at, emulated_gpus, every_gpu, one_gpu
 from layers import decoded_operands, every_recipe, run, without_noise
 from support import VARIANTS, assert_product, values_of, whole_runs
 
@@ -194,13 +194,13 @@ def test_cublaslt_takes_the_route_that_is_announced(gpu, make_recipe):
 
 
 @emulated_gpus
-@pytest.mark.parametrize(("refusal", "tokens"), [("refuse narrow", 48), ("refuse narrow late", 112)])
-def test_a_refusal_by_cublaslt_falls_back_to_an_exact_route(gpu, refusal, tokens):
-    counter(refusal).value = 1
-    try:
+@pytest.mark.parametrize(
+    ("refusal", "how", "tokens"),
+    [("refuse narrow", 1, 48), ("refuse narrow late", 1, 112), ("refuse narrow late", 2, 144)],
+)
+def test_a_refusal_by_cublaslt_falls_back_to_an_exact_route(gpu, refusal, how, tokens):
+    with counter_at(refusal, how):
         check_layer(gpu, recipe.Float8CurrentScaling(), (tokens, 96, 80))  # shapes that no other test has cached
-    finally:
-        counter(refusal).value = 0
 
 
 @one_gpu

@@ -84,3 +84,14 @@ def test_gradients_with_debug_information(gpu, flag):
     with gpu.active():
         there = moved(x, gpu.device).requires_grad_()
         assert_same(torch.autograd.grad(function(there), there, torch.ones_like(there))[0], 2 * x)
+
+
+@thorough
+@one_gpu
+@pytest.mark.parametrize("flag", ["debug", "lineinfo"])
+def test_any_path_survives_nvrtcs_line_table(gpu, flag):
+    names = {}
+    exec(compile("def f(x):\n    return x * x + 3", '/a "quoted" \\ folder/na\u00efve\n.py', "exec"), names)
+    x = torch.randn(100)
+
+    assert_same(gpu.run(jit.function(names["f"], **{flag: True}), x), x * x + 3)

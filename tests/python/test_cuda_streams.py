@@ -4,13 +4,15 @@ import copy
 
 import pytest
 import torch
-from gpus import GPUS, counter, emulated_gpus, real_gpus
+from gpus import GPUS, ONE_GPU, counter, counter_at, emulated_gpus, real_gpus
 from layers import every_recipe, run
 from support import assert_same
 
 import nybble
 import nybble.pytorch as te
 from nybble import recipe
+
+one_emulated_gpu = pytest.mark.parametrize("gpu", [gpu for gpu in ONE_GPU if gpu.is_emulated], ids=str)
 
 
 def setup(gpu):
@@ -24,7 +26,7 @@ def counted(work, *names):
     return {name: counter(name).value - start for name, start in zip(names, before, strict=True)}
 
 
-@pytest.mark.parametrize("gpu", [gpu for gpu in GPUS if gpu.is_emulated and gpu.capability == 90], ids=str)
+@one_emulated_gpu
 @every_recipe
 def test_after_warm_up_a_step_only_queues_work_on_the_callers_stream(gpu, make_recipe):
     arguments = *setup(gpu), make_recipe()
@@ -36,6 +38,20 @@ def test_after_warm_up_a_step_only_queues_work_on_the_callers_stream(gpu, make_r
     assert counts.pop("launches") > 0
     assert counts == dict.fromkeys(forbidden, 0)
     assert counter("open contexts").value == 0
+
+
+@one_emulated_gpu
+def test_what_a_replay_would_get_wrong_is_refused_during_a_capture(gpu):
+    weight = torch.nn.Parameter(torch.ones(4))
+    weight.grad = torch.ones(4)
+    adam = te.optimizers.FusedAdam([weight])
+
+    with gpu.active(), counter_at("capturing", 1):
+        for work in (adam.step, lambda: nybble.encode(weight.grad, "e2m1")):
+            with pytest.raises(nybble.ArgumentError, match="cannot be captured in a CUDA graph"):
+                work()
+
+    assert weight.eq(1).all()
 
 
 @emulated_gpus

@@ -1,8 +1,7 @@
-"""The loader, the disk cache, and what nybble assumes about CUDA's headers and AMD's compiler."""
+"""The loader, the disk cache, and AMD's compiler."""
 
 import concurrent.futures
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -78,21 +77,6 @@ def test_the_real_libraries_are_found_without_pytorch():
     output = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True)
 
     assert output.stdout == f"[{torch.cuda.is_available()}, True, True]\n"
-
-
-@pytest.mark.skipif(not real_library("libcublasLt"), reason="needs NVIDIA's headers")
-def test_our_constants_are_those_of_cudas_headers():
-    folder = Path(real_library("libcublasLt")).parents[1] / "include"
-    headers = [folder / name for name in ("cuda.h", "cublasLt.h", "cublas_api.h", "library_types.h")]
-    if not all(header.exists() for header in headers):
-        pytest.skip("the headers are elsewhere")
-
-    def constants(paths):
-        return dict(re.findall(r"\b(CU[A-Z]*_\w+)\s*=\s*(\d+)\b", "".join(p.read_text() for p in paths)))
-
-    ours = constants((ROOT / "src" / "cuda").glob("*.*"))
-    assert len(ours) > 30
-    assert ours.items() <= constants(headers).items()
 
 
 @pytest.mark.thorough

@@ -238,6 +238,14 @@ def test_ptx_cubins_and_lto_ir_link(gpu):
         jit.compile(CALLER, link=["__device__ void other() {}"], arch=arch)
 
 
+@one_gpu
+def test_a_relocatable_module_is_linked_before_it_runs(gpu):
+    module = jit.compile("__global__ void f(int* x) { *x = 7; }", arch=f"sm_{gpu.capability}", relocatable=True)
+
+    assert module.cubin[16] == 1  # ET_REL
+    assert gpu.run(lambda x: module["f"].launch(1, 1, x) or x, torch.zeros(1, dtype=torch.int32)) == 7
+
+
 @needs_nvrtc
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_100a", "sm_120a", "compute_90"])
 def test_any_architecture_compiles_without_its_gpu(arch):

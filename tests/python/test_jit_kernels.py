@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from gpus import ONE_GPU, STREAM, counter, moved
+from gpus import DEVICE_TAG, ONE_GPU, STREAM, counter, counter_at, moved
 
 import nybble
 from nybble import jit
@@ -304,18 +304,19 @@ def test_wrong_launches_are_refused(module, change, message):
 @pytest.mark.parametrize("emulated", [gpu for gpu in ONE_GPU if gpu.is_emulated], ids=str)
 def test_a_launch_takes_the_stream_of_its_arrays_or_the_given_one(module, emulated):
     x = np.array([6], np.int32)
-    interface = x.__array_interface__ | {"stream": 99}
+    interface = x.__array_interface__ | {"stream": 99, "data": (x.ctypes.data | DEVICE_TAG, False)}
     like_cupy = types.SimpleNamespace(__cuda_array_interface__=interface, __dlpack_device__=lambda: (2, emulated.index))
+    like_numba = types.SimpleNamespace(__cuda_array_interface__=interface)
     strays = counter("on other streams").value
 
-    with emulated.active():
+    with emulated.active(), counter_at("device of pointers", emulated.index):
         assert counter("stream").value == STREAM
         module["remember"].launch(1, 1, torch.tensor([5], dtype=torch.int32))
         counter("stream").value = 99
         module["recall"].launch(1, 1, like_cupy)
+        with pytest.raises(nybble.ArgumentError, match=f"argument 2 is on cpu, expected cuda:{emulated.index}"):
+            module["take_turns"].launch(1, 1, like_numba, x)
         module["remember"].launch(1, 1, torch.from_numpy(x), stream=types.SimpleNamespace(cuda_stream=99))
-        with pytest.raises(nybble.ArgumentError, match="argument 2 is on cpu, expected cuda"):
-            module["take_turns"].launch(1, 1, like_cupy, x)
 
     assert x[0] == 5
     assert counter("on other streams").value == strays

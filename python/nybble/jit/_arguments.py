@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
+from nybble import _core
 from nybble.errors import ArgumentError, ArgumentTypeError
+
+if TYPE_CHECKING:
+    import numpy as np
 
 CPU = -1
 
@@ -44,6 +46,8 @@ class Description(NamedTuple):
 
 def plain_form(value: Any, kernel: str, position: int) -> object:
     """A Python number, the bytes of a struct, or a `Description` of an array."""
+    import numpy as np
+
     name = f"{kernel}: argument {position}"
     if isinstance(value, bytes | bytearray | ctypes.Structure | np.void):
         return value.tobytes() if isinstance(value, np.void) else bytes(value)
@@ -55,11 +59,17 @@ def plain_form(value: Any, kernel: str, position: int) -> object:
     elif hasattr(value, "__cuda_array_interface__"):
         interface = value.__cuda_array_interface__
         dtype = value.dtype if isinstance(getattr(value, "dtype", None), np.dtype) else np.dtype(interface["typestr"])
-        gpu = value.__dlpack_device__()[1] if hasattr(value, "__dlpack_device__") else 0
-        return _describe(name, interface, dtype, gpu)
+        return _describe(name, interface, dtype, _gpu_of(value, interface["data"][0]))
     raise ArgumentTypeError(
         f"{name} is a {type(value).__name__}, expected an array, a QuantizedTensor, a number, bytes or None"
     )
+
+
+def _gpu_of(value: Any, address: int) -> int:
+    """The CUDA array interface names no device, and gives an empty array no address."""
+    if hasattr(value, "__dlpack_device__"):
+        return int(value.__dlpack_device__()[1])
+    return _core.gpu_of_address(address) if address else 0
 
 
 def _describe(name: str, interface: dict[str, Any], dtype: np.dtype[Any], gpu: int) -> Description:

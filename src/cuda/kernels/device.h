@@ -214,7 +214,9 @@ NYBBLE_DEVICE void decode_pair(u32 pair, float& low, float& high) {
 /// g + 8 (i / 2), column 2t + i % 2.
 NYBBLE_DEVICE void multiply_fragments(const u32 (&a)[4], const u32 (&b)[2], float (&sums)[4]) {
 #if NYBBLE_SM
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+  // Volatile, so that it is never moved into a branch that only some lanes take.
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 #else

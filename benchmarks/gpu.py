@@ -1,4 +1,4 @@
-"""nybble on a GPU: the quantizer's bandwidth, a large layer, the host's time for a small one, and first use.
+"""nybble on a GPU: layers, the quantizer, products, users' code and first use. Titles give the targets for an H100.
 
 Each part runs even if another has failed. `--rehearse` runs them all on tiny CPU tensors, to check this file itself.
 """
@@ -12,11 +12,13 @@ import traceback
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from linear import step
 from timing import Work, race, report
 
 import nybble
 import nybble.pytorch as te
+from nybble import fused, jit
 from nybble.recipe import RECIPES, MXFP4BlockScaling
 
 REHEARSING = "--rehearse" in sys.argv
@@ -54,7 +56,7 @@ def quantizer() -> None:
 
     rows = [[name, f"{times[name] * 1e6:.0f}", f"{rate(name) / copy_rate:.0%}"] for name in works]
     report(
-        f"Quantize bfloat16; a copy moves {copy_rate / 1e12:.2f} TB/s",
+        f"Quantize bfloat16 (target 90%); a copy moves {copy_rate / 1e12:.2f} TB/s",
         ["", "us", "bytes moved, of a copy's rate"],
         rows,
     )
@@ -67,8 +69,19 @@ def large_layer() -> None:
         for name, recipe in CHOSEN.items()
     }
     times = race_on_gpu(works, calls=5)
-    rows = [[name, f"{seconds * 1e3:.2f}", f"{times['nn.Linear'] / seconds:.2f}x"] for name, seconds in times.items()]
-    report(f"Linear forward and backward, {SIDE} tokens and sides", ["", "ms", "speed"], rows)
+    targets = {
+        "fp8_delayed": 1.65,
+        "fp8": 1.55,
+        "fp8_row": 1.5,
+        "fp8_block": 1.5,
+        "mxfp4 regrouped": 1.4,
+        "nn.Linear": 1,
+    }
+    rows = [
+        [name, f"{seconds * 1e3:.2f}", f"{times['nn.Linear'] / seconds:.2f}x", f"{targets.get(name, 0.85)}x"]
+        for name, seconds in times.items()
+    ]
+    report(f"Linear forward and backward, {SIDE} tokens and sides", ["", "ms", "speed", "target"], rows)
 
 
 def bare_product() -> None:
@@ -125,13 +138,15 @@ def small_layer() -> None:
     rows = [
         [name, *(f"{t[name] * 1e6:.1f} ({t[name] / t['nn.Linear']:.2f}x)" for t in (eager, replayed))] for name in works
     ]
-    report("A small forward pass, us (time over nn.Linear's)", ["", "eager", "in a CUDA graph"], rows)
+    report("A small forward pass, us (time over nn.Linear's)", ["", "eager (target 2x)", "in a graph (1.1x)"], rows)
 
 
 FIRST_USE = """
 import sys, time, torch, nybble.pytorch as te
+from nybble import jit
 from nybble.recipe import RECIPES
 device = sys.argv[1]
+y = torch.zeros(1, device=device)
 x = torch.randn(256, 256, device=device, dtype=torch.bfloat16, requires_grad=True)
 (x @ x).backward(x.detach())
 for kind in RECIPES.values():
@@ -139,6 +154,13 @@ for kind in RECIPES.values():
     start = time.perf_counter()
     te.autocast(recipe=kind())(layer)(x).backward(x.detach())
     torch.get_device_module(device).synchronize()
+    print(f"{time.perf_counter() - start:.3f}")
+for first_call in (
+    lambda: jit.function(lambda a, g: a * jit.silu(g))(x.detach(), x.detach(), out_scheme="mxfp8"),
+    lambda: jit.compile("__global__ void f(float* y) { *y = 1; }")["f"].launch(1, 1, y),
+):
+    start = time.perf_counter()
+    first_call()
     print(f"{time.perf_counter() - start:.3f}")
 """
 
@@ -148,7 +170,9 @@ def first_use() -> None:
         environment = os.environ | {"NYBBLE_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
         command = [sys.executable, "-c", FIRST_USE, DEVICE]
         cold, cached = (subprocess.check_output(command, env=environment, text=True).split() for _ in range(2))
-    report("First step of each recipe in turn, s", ["", "cold", "cached"], zip(RECIPES, cold, cached, strict=True))
+    targets = ["2, 0.1"] * len(RECIPES) + ["0.3, 0.02"] * 2
+    rows = zip([*RECIPES, "jit.function", "jit.compile"], cold, cached, targets, strict=True)
+    report("First use of each in turn, s", ["", "cold", "cached", "targets"], rows)
 
 
 def split_precision() -> None:
@@ -157,7 +181,7 @@ def split_precision() -> None:
     works = {name: functools.partial(nybble.matmul, a, b, precision=name) for name in ("tf32", "bf16x3", "bf16x6")}
     times = race_on_gpu({"PyTorch": lambda: a @ b} | works, calls=2)
     rows = [[name, f"{times['PyTorch'] / times[name]:.2f}x"] for name in works]
-    report("Float32 operands, over PyTorch's strict float32", ["precision", "speed"], rows)
+    report("Float32 operands, over PyTorch's strict float32", ["precision", "speed (target for bf16x3: 3x)"], rows)
 
 
 def few_tokens() -> None:
@@ -169,12 +193,56 @@ def few_tokens() -> None:
         works = {name: graphed(functools.partial(nybble.linear, x, q)) for name, q in weights.items()}
         times = race_on_gpu({"bf16": graphed(functools.partial(torch.mm, x, w.T))} | works)
         rows.append([str(tokens), *(f"{times['bf16'] / times[name]:.2f}x" for name in weights)])
-    report(f"Packed weights of {list(w.shape)} in a graph, over bfloat16", ["tokens", *weights], rows)
+    report(
+        f"Packed weights of {list(w.shape)} in a graph, over bfloat16 (4-bit target to 16 tokens: 3.2x)",
+        ["tokens", *weights],
+        rows,
+    )
+
+
+def fusion() -> None:
+    x, gate = torch.randn(2, SIDE, SIDE, **BF16)
+    weight, codes = torch.ones(SIDE, **BF16), torch.empty(SIDE, SIDE, dtype=torch.uint8, device=DEVICE)
+    traced, compiled = jit.function(lambda a, g: a * jit.silu(g)), torch.compile(lambda a, g: a * F.silu(g))
+    pairs: dict[str, tuple[Work, Work, float]] = {
+        "jit.function": (lambda: traced(x, gate), lambda: compiled(x, gate), 1)
+    }
+    for scheme, target in (("mxfp8", 2), ("fp8", 1.5)):
+        pairs[f"layer norm, {scheme}"] = (
+            functools.partial(fused.norm, x, weight, request=scheme),
+            lambda scheme=scheme: nybble.quantize(F.layer_norm(x, [SIDE], weight), scheme),
+            target,
+        )
+        pairs[f"GELU, {scheme}"] = (
+            functools.partial(fused.activation, x, "gelu", scheme),
+            lambda scheme=scheme: nybble.quantize(F.gelu(x), scheme),
+            target,
+        )
+    pairs["jit.function, mxfp8"] = (
+        lambda: traced(x, gate, out_scheme="mxfp8"),
+        lambda: nybble.quantize(compiled(x, gate), "mxfp8"),
+        2,
+    )
+    rows = []
+    for name, (ours, peer, target) in pairs.items():
+        times = race_on_gpu({"ours": ours, "peer": peer, "copy": lambda: codes.copy_(x.view(torch.int16))})
+        ratios = (f"{times[other] / times['ours']:.2f}x" for other in ("peer", "copy"))
+        rows.append([name, *ratios, f"{target}x"])
+    columns = ["", "over PyTorch, then quantize", "over a copy of one input to bytes", "target for the first"]
+    report("Fused with the quantizer", columns, rows)
+
+
+def launch() -> None:
+    kernel = jit.compile("__global__ void axpy(float* y, const float* x, float a, int n) { *y += a * *x * n; }")["axpy"]
+    y, x = torch.zeros(2, 1, device=DEVICE)
+    works = {"jit.compile": lambda: kernel.launch(1, 1, y, x, 1.0, 1), "PyTorch's add_": lambda: y.add_(x)}
+    rows = [[name, f"{seconds * 1e6:.1f}"] for name, seconds in race_on_gpu(works, calls=100).items()]
+    report("A launch from Python", ["", "us (target 5)"], rows)
 
 
 def main() -> int:
-    parts: list[Callable[[], None]] = [large_layer, quantizer, bare_product, small_layer, first_use]
-    parts += [split_precision, few_tokens, torchao_layer]
+    parts: list[Callable[[], None]] = [large_layer, quantizer, few_tokens, split_precision, bare_product, small_layer]
+    parts += [launch, first_use, fusion, torchao_layer]  # the last two wait for torch.compile
     failures = 0
     for part in parts:
         try:

@@ -32,7 +32,9 @@ def steps() -> list[Step]:
     python = sys.executable
     pytest = [python, "-m", "pytest", "-q", "--tb=short", "-rfE", "-m", "not slow"]
     workers = ["-n", str(min(os.cpu_count() or 1, 12))] if importlib.util.find_spec("xdist") else []
-    kernels, gemm, streams = (f"tests/python/test_cuda_{name}.py" for name in ("kernels", "gemm", "streams"))
+    kernels, gemm, matmul = first = [f"tests/python/test_cuda_{name}.py" for name in ("kernels", "gemm", "matmul")]
+    others = ["tests/python", "-m", "gpu and not slow", *(f"--ignore={path}" for path in first)]
+    block = ["benchmarks/block.py", "--device", "cuda", "--parts", "long", "memory", "--no-compile"]
     sanitizer = [shutil.which("compute-sanitizer") or "compute-sanitizer", "--error-exitcode=1"]
     uncached = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1"]  # so that each tensor has bounds of its own
     quick = [*pytest, "-m", "not thorough"]
@@ -42,10 +44,10 @@ def steps() -> list[Step]:
         Step("What was found", 20, [python, "-m", "nybble", "info"], is_result=True),
         Step("Kernels against the CPU's bits", 60, [*pytest, *workers, kernels]),
         Step("Every route against float64", 60, [*pytest, *workers, gemm]),
-        Step("Epilogues, precisions and few tokens", 60, [*pytest, *workers, "tests/python/test_cuda_matmul.py"]),
-        Step("Streams and graphs", 40, [*pytest, *workers, streams]),
-        Step("Benchmarks", 120, [python, "benchmarks/gpu.py"], is_result=True),
-        Step("A block", 60, [python, "benchmarks/block.py", "--device", "cuda"], is_result=True),
+        Step("Benchmarks", 90, [python, "benchmarks/gpu.py"], is_result=True),
+        Step("A block: FP8 should reach 1.5x", 40, [python, *block], is_result=True),
+        Step("Epilogues, precisions and few tokens", 60, [*pytest, *workers, matmul]),
+        Step("Fusion, streams, graphs, collectives and users' code", 90, [*pytest, *workers, *others]),
         Step("The whole suite on cuda", 150, [*pytest, *workers, "tests/python", "--device", "cuda"]),
         Step("compute-sanitizer: memcheck", 80, [*uncached, *sanitizer, "--tool=memcheck", *quick, kernels, gemm]),
         Step("compute-sanitizer: racecheck", 80, [*sanitizer, "--tool=racecheck", *quick, kernels]),

@@ -12,9 +12,9 @@ if [[ -z ${HIP_COMPILER:-} ]] && conda=$(command -v micromamba || command -v mam
   export HIP_COMPILER=$clang/bin/clang++
 fi
 
-"${pytest[@]}" tests/python/test_cuda_{kernels,gemm,matmul,fused,jit_functions,streams}.py \
-  tests/python/test_collectives_cuda.py
-"${pytest[@]}" tests/python/test_cuda_toolchain.py
+# The tests that choose their own GPU, users' kernels among them. AMD's compiler then takes the kernels that they built.
+"${pytest[@]}" tests/python -m "gpu and not slow" -k "not for_amd"
+"${pytest[@]}" tests/python/test_cuda_toolchain.py -k for_amd
 if "$1" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
   "${pytest[@]}" tests/python --device cuda
 else

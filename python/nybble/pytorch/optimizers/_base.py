@@ -134,6 +134,9 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Keeps each state in its own dtype, where PyTorch would round it to the parameter's."""
+        # Version 1 has no such key, which `torch.distributed.checkpoint` would miss in older files.
+        if (version := state_dict.get("version", 1)) != 1:
+            raise ArgumentError(f"load_state_dict: the state has version {version!r}, expected 1")
         states: dict[Tensor, dict[str, Any]] = {}
 
         def take_states(_: object, loaded: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Expert routing, the optimizer and the loss, each against PyTorch's fastest eager form.
 
-python benchmarks/training.py [permute] [adam] [loss]
+python benchmarks/training.py [permute] [router] [adam] [loss]
 """
 
 import functools
@@ -103,6 +103,23 @@ def routings(logits: Tensor, k: int, score_function: str) -> dict[str, Work]:
     return {"ours": with_backward(ours, [logits]), "plain": with_backward(plain, [logits])}
 
 
+def router_row(tokens: int, experts: int, k: int) -> list[str]:
+    logits = torch.randn(tokens, experts, dtype=BF16)
+    results = (race(routings(logits, k, name), seconds=0.1, rounds=5) for name in ("softmax", "sigmoid"))
+    return [
+        f"{tokens}, {k} of {experts}",
+        *(f"{t['ours'] * 1e6:.0f} us, {t['plain'] / t['ours']:.1f}x" for t in results),
+    ]
+
+
+def router() -> None:
+    report(
+        "Router, with backward, against topk and scatter",
+        ["Tokens", "Softmax", "Sigmoid"],
+        (router_row(*size) for size in [(16, 8, 2), (2048, 32, 4), (4096, 256, 8)]),
+    )
+
+
 def optimizer_step(gradients: Sequence[Tensor], kind: Callable[..., torch.optim.Optimizer], **options: object) -> Work:
     parameters = [torch.nn.Parameter(torch.ones_like(gradient)) for gradient in gradients]
     for parameter, gradient in zip(parameters, gradients, strict=True):
@@ -163,6 +180,6 @@ def loss() -> None:
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (permute, adam, loss)}
+    jobs = {job.__name__: job for job in (permute, router, adam, loss)}
     for chosen in sys.argv[1:] or jobs:
         jobs[chosen]()

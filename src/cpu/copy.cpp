@@ -17,7 +17,7 @@ namespace {
 
 /// Elements of `T` in a 32-bit lane.
 template <class T>
-constexpr Index kPerLane = sizeof(u32) / sizeof(T);
+constexpr Index kPerLane = 4 / sizeof(T);
 
 /// Fills up to `kLanes` rows of `out`, a vector of each, from columns that are contiguous in `x`. Neighbouring columns
 /// share a lane, so narrow elements need no more shuffles than wide ones.

@@ -125,7 +125,7 @@ def activations(blocks: Blocks) -> dict[str, str]:
 
 
 @torch.inference_mode()
-def decoding(blocks: Blocks, batch: int, cached: int) -> dict[str, str]:
+def decoding_steps(blocks: Blocks, batch: int, cached: int) -> dict[str, Work]:
     """The same step over and over: each call writes its token to the same place in the cache."""
     channels = blocks.hidden // blocks.heads
     x = torch.randn(batch, 1, blocks.hidden, **blocks.like)
@@ -139,7 +139,12 @@ def decoding(blocks: Blocks, batch: int, cached: int) -> dict[str, str]:
             cache.pre_step(dict.fromkeys(range(batch), count))
         work[name] = functools.partial(within, context, layer, x, inference_params=cache, is_first_microbatch=False)
         within(context, layer, x, inference_params=cache, is_first_microbatch=True)  # keeps the quantized weights
-    return speeds(work, blocks.options.device, seconds=0.2)
+    return work
+
+
+@torch.inference_mode()
+def decoding(blocks: Blocks, batch: int, cached: int) -> dict[str, str]:
+    return speeds(decoding_steps(blocks, batch, cached), blocks.options.device, seconds=0.2)
 
 
 def main() -> None:

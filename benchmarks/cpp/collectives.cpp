@@ -60,7 +60,7 @@ void measure(nybble::Communicator& world, std::int64_t bytes) {
             [&] { world.all_reduce({}, x, x, narrow); }, [&] { std::copy_n(x.as<float>(), count, out.as<float>()); }},
            bytes);
   if (world.rank() == 0) {
-    std::printf("| %lld | %.2f | %.2f | %.2fx | %.2f | %.2f | %.2fx | %.2f | %.2f |\n",
+    std::printf("| %lld KiB | %.2f | %.2f | %.2fx | %.2f | %.2f | %.2fx | %.2f | %.2f |\n",
                 static_cast<long long>(bytes >> 10), seconds[0] * 1e6, seconds[1] * 1e6, seconds[1] / seconds[0],
                 seconds[2] * 1e6, seconds[3] * 1e6, seconds[3] / seconds[2], seconds[4] * 1e6, seconds[5] * 1e6);
   }
@@ -76,7 +76,8 @@ int main(int argc, char** argv) {
   const bool agrees = agrees_with_mpi(world) && world.uses_shared_memory() != has("--network");
   if (agrees && !has("--check")) {
     if (world.rank() == 0) {
-      std::puts("| KiB | in place, us | MPI | ratio | out of place, us | MPI | ratio | mxfp8, us | a local copy, us |");
+      std::puts(
+          "| Size | in place, us | MPI | ratio | out of place, us | MPI | ratio | mxfp8, us | a local copy, us |");
       std::puts("|---|---|---|---|---|---|---|---|---|");
     }
     for (std::int64_t bytes = 1 << 10; bytes <= 64 << 20; bytes *= 4) {

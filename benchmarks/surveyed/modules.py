@@ -1,5 +1,6 @@
 """The tables of PyTorch's modules, eager and compiled. Unless a name says otherwise, both passes are timed."""
 
+import argparse
 import copy
 import dataclasses
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any
 import attention
 import torch
 import training
-from block import PlainBlock
+from block import Blocks, PlainBlock, decoding_steps
 from jit_functions import FUNCTIONS
 from layers import mlp, norm_linear, step, uneven
 from torch import Tensor, nn
@@ -26,6 +27,10 @@ Layers = Callable[[Input], tuple[nn.Module, nn.Module]]
 
 WIDE, NARROW = inputs(512, most_tokens=10_000), inputs(256, most_tokens=10_000, without=("tall", "flat"))
 FEW = ("1 tokens", "100 tokens", "round", "odd", "small round", "small odd")
+
+
+def pick(works: dict[str, Any], ours: str, theirs: str) -> Pair:
+    return works[ours], works[theirs]
 
 
 def layer(name: str, make: Layers, recipe: str | None, table: dict[str, Input], footprint: bool = False) -> Feature:
@@ -79,6 +84,9 @@ LINEAR = [
     layer("stored Linear", stored, "mxfp8", only(WIDE, *FEW)),
     Feature("packed nvfp4, forward", "PyTorch", partial(served, "nvfp4", None), WIDE, multiplications, footprint=True),
     Feature("packed fp8_row w8a8, forward", "PyTorch", partial(served, "fp8_row", "fp8_row"), WIDE, multiplications),
+    Feature(
+        "packed mxfp4 w4a8, forward", "PyTorch", partial(served, "mxfp4", "mxint8"), only(WIDE, *FEW), multiplications
+    ),
     Feature("GroupedLinear fp8", "a loop", partial(experts, "fp8"), NARROW, multiplications),
     Feature("GroupedLinear mxfp4", "a loop", partial(experts, "mxfp4"), NARROW, multiplications, footprint=True),
 ]
@@ -123,6 +131,13 @@ def norm(kind: str) -> Feature:
     return Feature(kind, "PyTorch", build, WIDE, footprint=True)
 
 
+def decoded(case: Input) -> Pair:
+    """One token after as many as the case has."""
+    options = argparse.Namespace(device="cpu", dropout=0.0, split_qkv=False, recipes=["mxfp4"])
+    ours, plain = pick(decoding_steps(Blocks(case.cols, options), 1, case.rows), "mxfp4", "PyTorch")
+    return torch.inference_mode()(ours), torch.inference_mode()(plain)
+
+
 BLOCKS = inputs(256, most_tokens=1000, without=("odd", "small odd", "tall", "flat"))
 LAYERS = [
     norm("LayerNorm"),
@@ -134,11 +149,8 @@ LAYERS = [
     layer("TransformerLayer", blocks, None, only(BLOCKS, "1 tokens", "100 tokens", "round")),
     layer("TransformerLayer", blocks, "fp8", only(BLOCKS, "1 tokens", "100 tokens", "round")),
     layer("TransformerLayer", blocks, "mxfp4", BLOCKS, footprint=True),
+    Feature("TransformerLayer mxfp4, decoding", "PyTorch", decoded, only(inputs(1024), "10 tokens", "1000 tokens")),
 ]
-
-
-def pick(works: dict[str, Any], ours: str, theirs: str) -> Pair:
-    return works[ours], works[theirs]
 
 
 def attended(kind: str) -> Feature:
@@ -213,9 +225,21 @@ def traced(case: Input) -> Pair:
     return partial(ours, x, gate, out_scheme="mxfp8"), lambda: nybble.quantize(plain(x, gate), "mxfp8")
 
 
+def launched(case: Input) -> Pair:
+    x, y = case.tensor().float().flatten(), torch.zeros(case.rows * case.cols)
+    kernel = jit.compile(AXPY, arch="cpu")["axpy"]
+    return partial(kernel.launch, -(-len(x) // 256), 256, y, x, 2.0, len(x)), partial(y.add_, x, alpha=2)
+
+
+AXPY = """
+__global__ void axpy(float* y, const float* x, float a, int n) {
+  if (int i = blockIdx.x * blockDim.x + threadIdx.x; i < n) y[i] += a * x[i];
+}
+"""
 COMPILED = [
     layer("Linear", compiled(linears), "fp8", only(WIDE, "10 tokens", "round", "odd")),
     layer("LayerNormMLP swiglu", compiled(llama_mlps), "mxfp4", only(NARROW, "10 tokens", "round")),
     layer("TransformerLayer", compiled(blocks), "mxfp4", only(NARROW, "round")),
     Feature("jit.function geglu", "torch.compile", traced, only(WIDE, "10 tokens", "round", "odd", "transposed")),
+    Feature("a CUDA kernel on the CPU", "torch.add", launched, only(WIDE, *FEW), is_limit=True),
 ]

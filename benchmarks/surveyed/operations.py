@@ -1,11 +1,14 @@
 """The tables of functions on tensors and arrays: the quantizer, what is fused with it, and products."""
 
 import dataclasses
+import importlib.util
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import fused as fused_benchmark
+import ggml
 import ml_dtypes
 import numpy as np
 import torch
@@ -26,7 +29,8 @@ DENSE = inputs(1024, most_tokens=10_000, without=("transposed", "strided", "floa
 
 
 def as_bits(x: Tensor) -> Tensor:
-    return x.view(BITS[x.element_size()])
+    """Contiguous, since PyTorch's strided loops are far from any limit."""
+    return x.contiguous().view(BITS[x.element_size()])
 
 
 def against_a_copy(function: Callable[[Tensor], object], reads: int, case: Input) -> Pair:
@@ -78,7 +82,10 @@ QUANTIZER = [
     quantizer("quantize fp8", quantize("fp8"), 2, EVERY),
     quantizer("quantize mxfp8", quantize("mxfp8"), 1, EVERY),
     quantizer("quantize nvfp4", quantize("nvfp4"), 2, EVERY),
-    *(quantizer(f"quantize {name}", quantize(name), 1) for name in ("fp8_row", "fp8_block", "fp8_block2d", "mxfp4")),
+    *(
+        quantizer(f"quantize {name}", quantize(name), 1)
+        for name in ("fp8_row", "fp8_block", "fp8_block2d", "mxfp4", "mxint8")
+    ),
     quantizer("quantize nvfp4_2d", quantize("nvfp4_2d"), 2),
     *(quantizer(f"quantize {name} by columns", quantize(name, "column"), 1) for name in ("fp8_row", "mxfp4")),
     quantizer("quantize mxfp8 both ways", partial(nybble.quantize_both, rowwise="mxfp8"), 1),
@@ -138,6 +145,19 @@ def linear(tokens: str | None, weights: str, table: dict[str, Input]) -> Feature
     return Feature(f"linear {tokens or 'plain'} x {weights}", "PyTorch", build, table, multiplications)
 
 
+def against_ggml(tokens: str | None, weights: str) -> Feature:
+    """ggml rounds its tokens to 8 bits within the call, and only its MXFP4 has a faster, repacked layout."""
+
+    def build(case: Input) -> Pair:
+        x, w = case.tensor(), case.weight().float()
+        q = nybble.quantize(w, weights)
+        theirs = ggml.product(x, ggml.weights(w, weights, 1, repacked=weights == "mxfp4"))
+        return lambda: nybble.linear(x if tokens is None else nybble.quantize(x, tokens), q), theirs
+
+    table = only(EVERY, "1 tokens", "10 tokens", "100 tokens", "1000 tokens")
+    return Feature(f"linear {tokens or 'plain'} x {weights}, over ggml", "ggml", build, table, multiplications)
+
+
 def plain_matmul(case: Input) -> Pair:
     w = case.weight().T.contiguous()
     return partial(nybble.matmul, case.tensor(), w), plain_product(case, w.T)
@@ -183,6 +203,7 @@ PRODUCTS = [
     linear("fp8", "fp8", DENSE),
     linear("fp8_block", "fp8_block2d", TOKENS_ALONE),
     linear("mxfp8", "mxfp4", TOKENS_ALONE),
+    linear("mxint8", "mxfp4", TOKENS_ALONE),
     linear(None, "mxfp4", SERVING),
     linear(None, "nvfp4", TOKENS_ALONE),
     linear(None, "fp8_row", SERVING),
@@ -195,6 +216,11 @@ PRODUCTS = [
         "matmul batch", "torch.bmm", batched, TOKENS_ALONE | only(EVERY, "small round", "float32"), multiplications
     ),
 ]
+
+
+# ggml is built for one instruction set, and has no switch.
+if ("GGML_LIB" in os.environ or importlib.util.find_spec("llama_cpp")) and "NYBBLE_CPU_TARGET" not in os.environ:
+    PRODUCTS += [against_ggml(None, "mxfp4"), against_ggml("mxint8", "mxfp4"), against_ggml(None, "nvfp4")]
 
 
 def numpy_feature(name: str, baseline: str, pair: Callable[..., Pair], most_tokens: int, **options: Any) -> Feature:

@@ -45,7 +45,7 @@ def draw(results: list[Result], path: Path) -> None:
     panels = {
         "Layers, over their peers": [r for r in results if not r.is_limit and r.area in modules],
         "Functions, over their peers": [r for r in results if not r.is_limit and r.area not in modules],
-        "Over the cost of only moving the bytes, or importing": [r for r in results if r.is_limit],
+        "Over moving the bytes, or importing": [r for r in results if r.is_limit],
     }
     lines = max(len({result.key[:2] for result in chosen}) for chosen in panels.values())
     figure = Figure(figsize=(16, 1.4 + 0.17 * lines), layout="constrained")

@@ -58,6 +58,13 @@ def loading() -> Figures:
         yield "after imports", ours[1], theirs[1]
 
 
+def inspection() -> Figures:
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "in")
+        convert.write_model(source, layers=2)
+        yield from start_up(command_line("inspect", source), "import torch")
+
+
 BENCH = command_line("bench", "-m", 61, "-n", 131, "-k", 127, "--seconds", 0.01)
 PROGRAMS = [
     Program("import nybble", "import ml_dtypes", partial(start_up, "import nybble", "import ml_dtypes")),
@@ -66,6 +73,7 @@ PROGRAMS = [
         Program(f"nybble {name}", "importing NumPy and typer", partial(start_up, code, "import numpy, typer"), True)
         for name, code in {"--help": command_line("--help"), "info": command_line("info"), "bench": BENCH}.items()
     ),
+    Program("nybble inspect", "importing PyTorch", inspection, is_limit=True),
     Program("nybble quantize", "moving the bytes", conversion, is_limit=True),
 ]
 CHECKPOINTS = [Program("from_pretrained nvfp4, 8 tokens", "transformers in bfloat16", loading)]
@@ -78,16 +86,16 @@ def cpp_linear(recipe: str) -> Figures:
         yield name, ours, race({name: step(plain, case.tensor().to(case.fastest_dtype), None)}, 0.02, 3)[name]
 
 
-def all_reduce(*command: object) -> Figures:
+def launched(*command: object) -> Figures:
     """Nothing, without the launcher or the program."""
     if shutil.which(str(command[0])) and Path(str(command[-1])).exists():
-        for kib, ours, theirs, *_ in table_of(*command):
-            yield f"{kib.strip()} KiB", float(ours) / 1e6, float(theirs) / 1e6
+        for name, ours, theirs, *_ in table_of(*command):
+            yield name.strip(), float(ours) / 1e6, float(theirs) / 1e6
 
 
-TORCHRUN = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"
+TORCHRUN = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
 CPP = [Program(f"Linear {recipe}", "PyTorch", partial(cpp_linear, recipe)) for recipe in ("fp8", "mxfp4")]
 COLLECTIVES = [
-    Program("all_reduce from C++", "Open MPI", partial(all_reduce, "mpirun", "-n", 2, BUILT / "nybble_collectives")),
-    Program("dist.all_reduce", "Gloo", partial(all_reduce, *TORCHRUN, BENCHMARKS / "collectives.py")),
+    Program("all_reduce from C++", "Open MPI", partial(launched, "mpirun", "-n", 2, BUILT / "nybble_collectives")),
+    Program("torch.distributed", "Gloo", partial(launched, *TORCHRUN, BENCHMARKS / "collectives.py")),
 ]

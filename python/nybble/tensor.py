@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
 from nybble import _core, schemes
-from nybble._arguments import Array, check_integer, check_type, dtype_name, like_array
+from nybble._arguments import Array, check_type, dtype_name, integers_of, like_array
 from nybble.errors import ArgumentTypeError
 from nybble.schemes import Scheme
 
@@ -53,12 +53,7 @@ class QuantizedTensor:
         """
         check_type("global_form", global_form, str)
         check_type("axis", axis, str)
-        try:
-            sizes = tuple(map(operator.index, shape))
-        except TypeError:
-            raise ArgumentTypeError(f"shape is {shape!r}, expected a sequence of integers") from None
-        for size in sizes:
-            check_integer("a size in shape", size, bits=64)
+        sizes = tuple(integers_of("shape", shape))
         data, scales, global_scale = map(_contiguous, (data, scales, like_array(global_scale, data)))
         q = cls(
             schemes.scheme(scheme),
@@ -79,6 +74,18 @@ class QuantizedTensor:
         return _core.global_multiplier(self)
 
     @property
+    def device(self) -> Any:
+        """That of the parts: "cpu" for NumPy's."""
+        return getattr(self.data, "device", "cpu")
+
+    def to(self, device: Any) -> QuantizedTensor:
+        """The same PyTorch codes and scales on another device."""
+        if not hasattr(self.data, "to"):
+            raise ArgumentTypeError("to: the parts are NumPy arrays, expected PyTorch tensors")
+        parts = {name: getattr(self, name) for name in ("data", "scales", "stored_global")}
+        return dataclasses.replace(self, **{name: x.to(device=device) for name, x in parts.items() if x is not None})
+
+    @property
     def nbytes(self) -> int:
         return sum(int(part.nbytes) for part in (self.data, self.scales, self.stored_global) if part is not None)
 
@@ -93,6 +100,9 @@ class QuantizedTensor:
     def dequantize(self, dtype: object = "float32") -> Array:
         """The values, computed in float32 and rounded to `dtype`. A Hadamard transform is undone."""
         return _core.dequantize(self, dtype_name("dtype", dtype))
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise ArgumentTypeError("a QuantizedTensor is no array: use its dequantize(), or its data for the codes")
 
     def __repr__(self) -> str:
         name = next((name for name in schemes.SCHEMES if schemes.scheme(name) == self.scheme), self.scheme)

@@ -114,6 +114,7 @@ def test_a_tensor_that_would_be_skipped(tmp_path, name):
         ("ct-nvfp4", "format", "pack-quantized", "pack-quantized"),
         ("ct-nvfp4", "ignore", ["re:.*proj"], "is not"),
         ("ct-nvfp4", "config_groups", 3, "malformed"),
+        ("ct-nvfp4", "ignore", ["re:a{99999999999}"], "malformed"),
         ("ct-fp8", "config_groups/group_0/weights/type", "int", "int"),
         ("ct-fp8", "config_groups/group_0/weights/symmetric", False, "symmetric"),
         ("ct-fp8", "config_groups/group_0/output_activations", {"num_bits": 8}, "output_activations"),
@@ -124,6 +125,8 @@ def test_a_tensor_that_would_be_skipped(tmp_path, name):
         ("deepseek", "weight_block_size", [48, 48], "block"),
         ("quark-mxfp4", "global_quant_config/weight/dtype", "mx", "mx"),
         ("quark-mxfp4", "global_quant_config/weight/group_size", 16, "group_size"),
+        ("quark-fp8-row", "global_quant_config/weight/ch_axis", 1, "ch_axis"),
+        ("deepseek", "activation_scheme", "sometimes", "activation_scheme"),
     ],
 )
 def test_a_config_that_nybble_lacks_or_that_the_tensors_belie(tmp_path, dialect, path, value, word):
@@ -134,6 +137,15 @@ def test_a_config_that_nybble_lacks_or_that_the_tensors_belie(tmp_path, dialect,
     holder[key] = value
 
     assert_refused(files.write(tmp_path), "model.layers.0.", word)
+
+
+def test_targets_rank_as_in_compressed_tensors(tmp_path):
+    files = Files("llama", "ct-mxfp4")
+    groups = files.config["quantization_config"]["config_groups"]
+    right = groups.pop("group_0") | {"targets": ["re:.*_proj"]}
+    groups |= {"overridden": {"targets": ["re:.*_proj"]}, "later": {"targets": ["re:model.*"]}, "right": right}
+
+    assert error(logits(te.from_pretrained(files.write(tmp_path), activations=False)), logits(files.model)) < 1e-5
 
 
 def test_codes_without_a_known_config(tmp_path):
@@ -202,5 +214,7 @@ def test_a_models_own_code_runs_only_when_asked(tmp_path, monkeypatch):
 def test_what_is_no_model(tmp_path):
     assert_refused(tmp_path / "absent", "absent", "not a folder")
     assert_refused(tmp_path, "config.json", "missing")
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert_refused(tmp_path, "PeftModel")
     (tmp_path / "config.json").write_text("{")
     assert_refused(tmp_path, "config.json", "JSON")

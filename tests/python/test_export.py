@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 import transformers
-from checkpoints import CONFIGS, E2M1, TOKENS, tiny_model
+from checkpoints import CONFIGS, E2M1, TOKENS, error, logits, tiny_model
 from safetensors.torch import load_file, save_file
 from support import assert_same
 
@@ -341,3 +341,48 @@ def test_transformers_loads_llama_4s_experts(tmp_path):
     ours = te.quantize_weights(tiny_model("llama4").bfloat16(), "nvfp4")
     logits = transformers.AutoModelForCausalLM.from_pretrained(saved(ours, tmp_path))(TOKENS).logits
     assert (ours(TOKENS).logits - logits).norm() < 0.03 * logits.norm()
+
+
+@pytest.mark.parametrize("part", ["model", "model.layers.0.mlp"])
+def test_a_model_saves_a_part_that_was_quantized_on_its_own(part, tmp_path):
+    model = tiny_model("llama")
+    te.quantize_weights(model.get_submodule(part), "nvfp4")
+
+    opened = te.from_pretrained(saved(model, tmp_path / "whole"))
+
+    assert_same_logits(opened, model)
+    body = te.from_pretrained(saved(opened.model, tmp_path / "body"))
+    torch.testing.assert_close(body(TOKENS).last_hidden_state, model.model(TOKENS).last_hidden_state)
+
+
+def test_a_head_keeps_its_values_when_the_embedding_is_packed_behind_its_back(tmp_path):
+    model = tiny_model("gpt2")
+    te.quantize_weights(model.transformer, "fp8_row", include="wte")
+
+    assert_same_logits(te.from_pretrained(saved(model, tmp_path)), model)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_two_schemes_are_told_apart_by_the_names_that_vllm_asks_for(family, tmp_path):
+    model = te.quantize_weights(tiny_model(family), {"*": "mxfp4", "*.self_attn": "fp8_row"})
+
+    config = json.loads((saved(model, tmp_path) / "config.json").read_text())["quantization_config"]
+
+    bits = {
+        name: group["weights"]["num_bits"] for group in config["config_groups"].values() for name in group["targets"]
+    }
+    assert "Linear" not in bits
+    assert bits["model.layers.0.self_attn.q_proj"] == 8
+    assert bits["model.layers.0.mlp.gate_proj" if family == "llama" else f"{EXPERTS}.0.gate_proj"] == 4
+    pytest.importorskip("compressed_tensors")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    assert error(logits(theirs).float(), logits(model)) < 0.05
+
+
+def test_packed_layers_are_not_passed_over_in_silence(tmp_path):
+    model = te.from_pretrained(saved(te.quantize_weights(tiny_model("mixtral"), "fp8"), tmp_path))
+
+    for options in ({"scheme": "mxfp4"}, {"scheme": "fp8", "activations": True}):
+        with pytest.raises(nybble.ArgumentError, match="q_proj is packed already"):
+            te.quantize_weights(model, **options)
+    assert te.packed_weights(te.quantize_weights(model, "fp8", include="lm_head").lm_head)

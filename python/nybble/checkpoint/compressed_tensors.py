@@ -78,13 +78,10 @@ def setting_for(config: Mapping[str, Any], names: Sequence[str], classes: Sequen
         raise CheckpointError(f"nybble lacks {feature}")
     if any(precedence(target, names, classes) is not None for target in config.get("ignore") or ()):
         return None
-    ranked = [
-        (rank, group)
-        for group in config["config_groups"].values()
-        for target in group["targets"]
-        if (rank := precedence(target, names, classes)) is not None
-    ]
-    return _setting(min(ranked, key=lambda pair: pair[0])[1], config.get("format", "")) if ranked else None
+    # As in compressed-tensors, the later of two groups has a target, and patterns take turns by the alphabet.
+    groups = {target: group for group in config["config_groups"].values() for target in group["targets"]}
+    ranked = [(rank, target) for target in groups if (rank := precedence(target, names, classes)) is not None]
+    return _setting(groups[min(ranked)[1]], config.get("format", "")) if ranked else None
 
 
 def config_for(settings: Mapping[str, Setting], ignore: Iterable[str], others: Collection[str] = ()) -> dict[str, Any]:
@@ -111,7 +108,8 @@ def config_for(settings: Mapping[str, Setting], ignore: Iterable[str], others: C
     if not groups:
         raise CheckpointError("no module is packed")
     ordered = sorted(groups.values(), key=lambda group: -len(group["targets"]))
-    ordered[0]["targets"] = ["Linear", *(name for name in ordered[0]["targets"] if name in others)]  # names come first
+    if len(ordered) == 1:  # beside other groups, vLLM would put every layer that it fuses in that of "Linear"
+        ordered[0]["targets"] = ["Linear", *(name for name in ordered[0]["targets"] if name in others)]
     formats = {group["format"] for group in ordered}
     return {
         "quant_method": COMPRESSED_TENSORS,

@@ -11,7 +11,7 @@ from typing import Any
 
 from nybble.checkpoint import compressed_tensors
 from nybble.checkpoint.encodings import COMPRESSED_TENSORS, Setting
-from nybble.checkpoint.reader import read_json
+from nybble.checkpoint.json_files import read_json
 from nybble.errors import CheckpointError, NybbleError
 from nybble.schemes import Scheme, scheme
 
@@ -28,11 +28,31 @@ _MODELOPT = {
     "NVFP4": Setting(scheme("nvfp4"), scheme("nvfp4"), is_static=True),
     "W4A16_NVFP4": Setting(scheme("nvfp4")),
 }
+_BLOCK_FP8_FIELDS = {
+    "fmt": ("e4m3",),
+    "scale_fmt": ("float", "ue8m0"),
+    "expert_dtype": ("fp8", "fp4"),
+    "activation_scheme": ("dynamic", "static"),
+}
+_QUARK_WEIGHT_AXES = {"per_channel": (None, 0), "per_group": (None, -1, 1)}
 _QUARK = {
     ("fp8_e4m3", "per_tensor", None): scheme("fp8"),
     ("fp8_e4m3", "per_channel", None): scheme("fp8_row"),
     ("fp4", "per_group", 32): scheme("mxfp4", rule="even"),
 }
+
+
+_NAMED_FIELDS = {"quant_method", "format", "type", "strategy", "scale_dtype", "activation_scheme", "fmt", "scale_fmt"}
+_NAMED_FIELDS |= {"expert_dtype", "dtype", "qscheme", "scale_format", "scale_calculation_mode"}
+
+
+def _in_usual_case(value: Any, field: str = "") -> Any:
+    """A copy of a config, in which "NVFP4" and "nvfp4" are one."""
+    if isinstance(value, dict):
+        return {name: _in_usual_case(member, name) for name, member in value.items()}
+    if isinstance(value, str) and field == "quant_algo":
+        return value.upper()
+    return value.lower() if isinstance(value, str) and field in _NAMED_FIELDS else value
 
 
 def _fits(pattern: str, names: Names) -> bool:
@@ -65,7 +85,7 @@ def _is_kept(config: Config, names: Names) -> bool:
 def _block_fp8(config: Config, names: Names, classes: Names) -> Setting | None:
     if _is_kept(config, names):
         return None
-    for key, known in (("fmt", ("e4m3",)), ("scale_fmt", ("float", "ue8m0")), ("expert_dtype", ("fp8", "fp4"))):
+    for key, known in _BLOCK_FP8_FIELDS.items():
         if config.get(key) not in (None, *known):
             raise CheckpointError(f"nybble lacks the {key} {config[key]!r}")
     block = tuple(config.get("weight_block_size") or ())
@@ -101,6 +121,9 @@ def _quark(config: Config, names: Names, classes: Names) -> Setting | None:
     if layer.get("bias") or (layer.get("output_tensors") and not is_cached):
         raise CheckpointError("nybble lacks Quark's quantized bias and output_tensors")
     weights, inputs = _quark_scheme(layer["weight"]), layer.get("input_tensors")
+    axis, span = layer["weight"].get("ch_axis"), layer["weight"]["qscheme"]
+    if span in _QUARK_WEIGHT_AXES and axis not in _QUARK_WEIGHT_AXES[span]:
+        raise CheckpointError(f"nybble lacks Quark's {span} weights with ch_axis {axis}")
     return Setting(weights, _quark_scheme(inputs), not inputs["is_dynamic"]) if inputs else Setting(weights)
 
 
@@ -139,7 +162,7 @@ class Quantization:
         inner = (side or {}).get("quantization", side) or {}
         if not isinstance(main or {}, dict) or not isinstance(inner, dict):
             raise CheckpointError(f"{folder}: the quantization config is {main or inner!r}, expected an object")
-        merged = {"expert_dtype": config.get("expert_dtype"), "exclude": None, **inner, **(main or {})}
+        merged = _in_usual_case({"expert_dtype": config.get("expert_dtype"), "exclude": None, **inner, **(main or {})})
         dialect = "modelopt" if "quant_algo" in merged else merged.get("quant_method")
         if not isinstance(dialect, str) or dialect not in _READERS:
             raise CheckpointError(f"{folder}: quant_method is {dialect!r}, expected one of {', '.join(_READERS)}")
@@ -155,7 +178,7 @@ class Quantization:
             setting = read(self._config, names, classes) or read(self._config, names[:1], classes)
         except NybbleError as error:
             raise CheckpointError(f"{tensor}: {error}") from None
-        except (LookupError, TypeError, AttributeError, re.error) as error:
+        except (LookupError, TypeError, AttributeError, OverflowError, RecursionError, re.error) as error:
             raise CheckpointError(f"{tensor}: the {self.dialect} config is malformed: {error!r}") from error
         if setting is None:
             raise CheckpointError(f"{tensor} is quantized, but the config says that {names[0]} is not")

@@ -18,7 +18,16 @@ from nybble.checkpoint.encodings import Setting, tensors_for
 from nybble.errors import CheckpointError
 from nybble.fitting import fit
 from nybble.pytorch.base import LinearBase
-from nybble.pytorch.packed import HALVES, Packed, PackedEmbedding, PackedRouter, kind_of, packed_weights, split_gate
+from nybble.pytorch.packed import (
+    HALVES,
+    Packed,
+    PackedEmbedding,
+    PackedRouter,
+    kind_of,
+    packed_weights,
+    split_gate,
+    untie,
+)
 from nybble.pytorch.packed_weight import PackedWeight
 from nybble.pytorch.ptq.choice import fused_groups
 from nybble.schemes import Scheme
@@ -129,21 +138,24 @@ class Export:
                 self._note("only nybble reads quantized Conv1D layers", name)
             self._aliases[name] = Setting.of(weight := dataclasses.replace(weight, values=_in_rows(weight.values)))
             return {stem: weight}
-        from nybble.checkpoint.naming import _EXPERT, _PROJECTIONS
+        from nybble.checkpoint.naming import EXPERT, PROJECTIONS
 
-        apart = [found for file in file_names if (found := _EXPERT.fullmatch(file.removesuffix(".weight")))]
+        apart = [found for file in file_names if (found := EXPERT.fullmatch(file.removesuffix(".weight")))]
         are_linear = not hasattr(layer, "has_gate")  # for these files, transformers makes Llama 4's so
         if not (apart or are_linear):
             self._note("transformers reads no quantized experts of this model, whose files stack them", name)
         elif apart and not _are_plain_experts(next(iter(weights.values())).values.scheme):
             self._note("transformers misreads experts in any scheme but mxfp4, fp8 and fp8_row", name)
-        holder, spelling = apart[0][1] if apart else name, {_PROJECTIONS.get(m[3], m[3]): m[3] for m in apart}
-        return {
-            f"{holder}.{expert}.{spelling.get(projection, projection)}": part
+        holder, spelling = apart[0][1] if apart else name, {PROJECTIONS.get(m[3], m[3]): m[3] for m in apart}
+        parts = {
+            (expert, projection): part
             for weight_name, weight in weights.items()
             for expert, matrix in enumerate(_experts(weight))
             for projection, part in self._halves(name, layer, weight_name, matrix).items()
         }
+        # vLLM asks about all the experts by these names of the first, whatever the file's are.
+        self._aliases |= {f"{holder}.0.{own}": Setting.of(part) for (expert, own), part in parts.items() if expert == 0}
+        return {f"{holder}.{expert}.{spelling.get(own, own)}": part for (expert, own), part in parts.items()}
 
     def _halves(self, name: str, layer: nn.Module, weight_name: str, weight: PackedWeight) -> dict[str, PackedWeight]:
         if weight_name != "gate_up_proj":
@@ -194,6 +206,8 @@ class Export:
                 self._globals[stem] = float(q.stored_global)
             if why_ragged(q.scheme, q.shape[1]):
                 self._note("only nybble reads layers whose inputs are not whole blocks", stem)
+            if q.scheme.scale_format == "float32" and q.scheme.block[0] == 1:
+                self._note("vLLM reads FP8 weights by tensor, row or square block, but not in runs along a row", stem)
         return found
 
     def config(self, plain_names: Iterable[str]) -> dict[str, Any]:
@@ -255,6 +269,7 @@ def save_pretrained(
     if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
         type(model).save_pretrained(model, save_directory, is_main_process, state_dict, **options)
         return
+    untie(model)  # it may hold what was quantized, and not know
     export, state = Export(), dict(state_dict or model.state_dict())
     layers = {name: layer for name, layer in model.named_modules() if packed_weights(layer)}
     matrices: dict[str, PackedWeight] = {}

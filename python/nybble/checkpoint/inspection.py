@@ -9,11 +9,12 @@ from pathlib import Path
 
 import torch
 
+from nybble.checkpoint.building import skeleton
 from nybble.checkpoint.contents import Assembly, sort_contents
 from nybble.checkpoint.dialects import Quantization
 from nybble.checkpoint.export import scheme_name
-from nybble.checkpoint.reader import Checkpoint, Entry, read_json
-from nybble.checkpoint.source import Source, mapped, skeleton
+from nybble.checkpoint.reader import Checkpoint, Entry, read_config
+from nybble.checkpoint.source import Source, mapped
 from nybble.checkpoint.stored import StoredWeight
 from nybble.errors import CheckpointError
 from nybble.pytorch.packed import HALVES, split_gate
@@ -117,9 +118,9 @@ def inspect_checkpoint(
     progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> Inspection:
     """Without an `original` it reads only headers. With one, it holds a matrix or a stack of codes at a time."""
-    content, tensors = read_json(folder / "config.json"), Checkpoint(folder)
+    content, tensors = read_config(folder), Checkpoint(folder)
     quantization = Quantization.take_from(content, folder)
-    model = skeleton(folder, content, tensors, trust_remote_code)
+    model = skeleton(content, tensors, trust_remote_code)
     contents = sort_contents(model, tensors, quantization, rounds_inputs=False, to_fnuz=False)
     order = {name: index for index, (name, _) in enumerate(model.named_modules())}
     packed = [

@@ -5,26 +5,26 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from nybble.checkpoint.building import checked_class, from_cleaned, model_config, model_dtype
 from nybble.checkpoint.contents import Contents, sort_contents
 from nybble.checkpoint.dialects import Quantization
-from nybble.checkpoint.reader import Checkpoint, read_json
+from nybble.checkpoint.json_files import read_json
+from nybble.checkpoint.reader import Checkpoint, read_config
 from nybble.checkpoint.saving import save_pretrained
 from nybble.checkpoint.stored import stem_of
-from nybble.checkpoint.writer import write_json
 from nybble.errors import ArgumentError, CheckpointError
 from nybble.pytorch.packed import pack, untie
+from nybble.pytorch.ptq.in_place import watch_other_holders
 
 _METHOD = "nybble"
 _OPTIONS = {"dtype", "attn_implementation", "generation_config", "use_kernels", "low_cpu_mem_usage"}
@@ -79,49 +79,6 @@ class _Quantizer(HfQuantizer):
         return True
 
 
-def _from_cleaned(load: Callable[[str], Any], file: str, content: dict[str, Any]) -> Any:
-    """transformers fails on a byte-order mark, and would act on a `quantization_config`."""
-    with tempfile.TemporaryDirectory() as folder:
-        write_json(Path(folder, file), content)
-        return load(folder)
-
-
-def _model_config(folder: Path, content: dict[str, Any], trust_remote_code: bool) -> Any:
-    remote = (content.get("auto_map") or {}).get("AutoConfig") if trust_remote_code else None
-    if remote is None and content.get("model_type") not in transformers.CONFIG_MAPPING:
-        hint = "; it comes with code, which trust_remote_code=True would run" if "auto_map" in content else ""
-        raise CheckpointError(f"{folder}: transformers lacks the model_type {content.get('model_type')!r}{hint}")
-    kind: Any = get_class_from_dynamic_module(remote, folder) if remote else transformers.AutoConfig
-    options = {} if remote else {"trust_remote_code": False}
-    return _from_cleaned(functools.partial(kind.from_pretrained, **options), "config.json", content)
-
-
-def _model_class(folder: Path, config: Any, trust_remote_code: bool) -> Any:
-    if trust_remote_code and (remote := getattr(config, "auto_map", {}).get("AutoModelForCausalLM")):
-        return get_class_from_dynamic_module(remote, folder)
-    for name in config.architectures or ():
-        if isinstance(kind := getattr(transformers, name, None), type) and issubclass(
-            kind, transformers.PreTrainedModel
-        ):
-            return kind
-    return transformers.AutoModelForCausalLM
-
-
-def _concrete(kind: Any, config: Any) -> Any:
-    """An Auto class would look for files itself."""
-    if issubclass(kind, transformers.PreTrainedModel):
-        return kind
-    if type(config) not in kind._model_mapping:
-        raise CheckpointError(f"{kind.__name__} has no model for {type(config).__name__}; give another model_class")
-    return kind._model_mapping[type(config)]
-
-
-def _stored_dtype(tensors: Checkpoint) -> torch.dtype:
-    floats = [entry for entry in tensors.values() if entry.dtype.is_floating_point and entry.dtype.itemsize > 1]
-    weights = [entry for entry in floats if entry.name.endswith("weight")] or floats
-    return max(weights, key=lambda entry: entry.nbytes).dtype if weights else torch.float32
-
-
 def _pack_placeholders(model: Any, contents: Contents) -> None:
     for name, weights in contents.packed.items():
         layer = model.get_submodule(name)
@@ -150,19 +107,19 @@ def load(
     folder: Path, model_class: Any, rounds_inputs: bool, to_fnuz: bool, trust_remote_code: bool, **options: Any
 ) -> Any:
     """See `te.from_pretrained`."""
-    content = read_json(folder / "config.json")
+    content = read_config(folder)
     quantization = Quantization.take_from(content, folder)
     tensors = Checkpoint(folder)
-    config = _model_config(folder, content, trust_remote_code)
+    config = model_config(folder, content, trust_remote_code)
     for name in options.keys() - _OPTIONS:
         if not hasattr(config, name):
             raise ArgumentError(f"from_pretrained: {name} is neither a supported argument nor a field of the config")
         setattr(config, name, options.pop(name))
     if options.get("dtype") in (None, "auto"):
-        options["dtype"] = config.dtype or _stored_dtype(tensors)
+        options["dtype"] = model_dtype(config, tensors)
     if (file := folder / "generation_config.json").exists() and "generation_config" not in options:
-        options["generation_config"] = _from_cleaned(
-            transformers.GenerationConfig.from_pretrained, file.name, read_json(file)
+        options["generation_config"] = from_cleaned(
+            transformers.GenerationConfig.from_pretrained, file, read_json(file)
         )
 
     state = {name: _Unread(entry.read, entry.dtype.is_floating_point) for name, entry in tensors.items()}
@@ -180,7 +137,7 @@ def load(
     is_quantized = quantization.dialect is not None or any(map(stem_of, tensors.values()))
     if is_quantized:
         options["quantization_config"] = _Request(prepare)
-    kind = _concrete(model_class or _model_class(folder, config, trust_remote_code), config)
+    kind = checked_class(tensors, config, trust_remote_code, model_class)
     model, report = kind.from_pretrained(
         None, config=config, state_dict=state, output_loading_info=True, ignore_mismatched_sizes=True, **options
     )
@@ -192,4 +149,5 @@ def load(
         if quantization.main is not None:
             model.config.quantization_config = copy.deepcopy(quantization.main)
         model.save_pretrained = functools.partial(save_pretrained, model, sorted_contents[0], quantization)
+        watch_other_holders()
     return model

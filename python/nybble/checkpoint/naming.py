@@ -13,8 +13,8 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from nybble.errors import CheckpointError
 from nybble.pytorch.packed import HALVES, matrices, split_gate, why_not_packable
 
-_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
-_EXPERT = re.compile(r"(.+)\.(\d+)\.(\w+)")
+PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+EXPERT = re.compile(r"(.+)\.(\d+)\.(\w+)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +49,11 @@ class Names:
     def renamed(self, tensor: str) -> str:
         return rename_source_key(tensor, self._renamings, [])[0]
 
+    def key_of(self, tensor: str, state: dict[str, Any]) -> tuple[str, bool]:
+        """Its key in the model's `state`, and whether transformers rearranges it on the way there."""
+        key, converter = rename_source_key(tensor, self._renamings, self._converters, self._prefix, state)
+        return key, converter is not None
+
     def is_unwanted(self, tensor: str) -> bool:
         """Whether the model's class says that files may hold it to no purpose, like a draft head."""
         return any(re.search(pattern, name) for pattern in self._ignored for name in (tensor, self.renamed(tensor)))
@@ -62,8 +67,8 @@ class Names:
         key = stem if is_stack else f"{stem}.weight"
         holder, _, weight = self.renamed(key).rpartition(".")
         module, expert = self._module(holder) or self._module(key.rpartition(".")[0]), None
-        if module is None and (parts := _EXPERT.fullmatch(holder)) and weight == "weight":
-            module, expert, weight = self._module(parts[1]), int(parts[2]), _PROJECTIONS.get(parts[3], parts[3])
+        if module is None and (parts := EXPERT.fullmatch(holder)) and weight == "weight":
+            module, expert, weight = self._module(parts[1]), int(parts[2]), PROJECTIONS.get(parts[3], parts[3])
             if module is not None and "down_proj" not in self.modules[module]._parameters:
                 module = expert = None
         if expert is None and rename_source_key(key, self._renamings, self._converters)[1] is not None:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
-import json
 import math
 import mmap
 import os
+import reprlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
 
+from nybble.checkpoint.json_files import MOST_BYTES, parse_object, read_json
 from nybble.errors import ArgumentTypeError, CheckpointError
 
 WEIGHTS = "model.safetensors"
@@ -37,7 +38,7 @@ DTYPES = {
     "F32": torch.float32,
     "F64": torch.float64,
 }
-_LARGEST_HEADER = 100_000_000  # the format's own limit
+_MOST_DIMENSIONS, _MOST_ELEMENTS = 16, 2**56
 _HUGE_PAGE = 2**21
 
 
@@ -82,36 +83,23 @@ class Entry:
         return tensor
 
 
-def _parse_object(text: bytes, path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(text)  # from bytes, it skips a byte-order mark
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} holds no valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise CheckpointError(f"{path} holds a JSON {type(value).__name__}, expected an object")
-    return value
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file."""
-    if not path.is_file():
-        raise CheckpointError(f"{path} is missing")
-    return _parse_object(path.read_bytes(), path)
-
-
 def _entry(name: str, fields: Any, path: Path, start: int) -> Entry:
-    try:
-        dtype, shape, (begin, end) = fields["dtype"], tuple(fields["shape"]), fields["data_offsets"]
-        is_valid = isinstance(dtype, str) and all(type(n) is int and 0 <= n < 2**63 for n in (*shape, begin, end))
-    except (KeyError, TypeError, ValueError):
-        is_valid = False
-    if not is_valid:
-        raise CheckpointError(f"{name}: {path} describes it as {fields}, expected a dtype, a shape and data_offsets")
+    match fields:
+        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [begin, end]} if all(
+            type(n) is int and 0 <= n < 2**63 for n in (*shape, begin, end)
+        ):
+            pass
+        case _:
+            described = f"{name}: {path} describes it as {reprlib.repr(fields)}"
+            raise CheckpointError(f"{described}, expected a dtype, a shape and data_offsets")
+    if len(shape) > _MOST_DIMENSIONS or math.prod(filter(None, shape)) >= _MOST_ELEMENTS:
+        limits = f"at most {_MOST_DIMENSIONS} dimensions and under 2^56 elements"
+        raise CheckpointError(f"{name} has shape {reprlib.repr(shape)}, expected {limits}")
     if dtype not in DTYPES:
         raise CheckpointError(f"{name} has dtype {dtype}, expected one of {', '.join(DTYPES)}")
-    entry = Entry(name, DTYPES[dtype], shape, path, start + begin)
+    entry = Entry(name, DTYPES[dtype], tuple(shape), path, start + begin)
     if end - begin != entry.nbytes:
-        raise CheckpointError(f"{name} has {end - begin} bytes, but {dtype} {list(shape)} needs {entry.nbytes}")
+        raise CheckpointError(f"{name} has {end - begin} bytes, but {dtype} {shape} needs {entry.nbytes}")
     return entry
 
 
@@ -119,9 +107,11 @@ def _read_header(path: Path) -> dict[str, Entry]:
     size = path.stat().st_size
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
-        if length > min(size - 8, _LARGEST_HEADER):
+        if length > size - 8:
             raise CheckpointError(f"{path} is truncated within its header, or is not a safetensors file")
-        header = _parse_object(file.read(length), path)
+        if length > MOST_BYTES:
+            raise CheckpointError(f"{path} has a header of {length:,} bytes, expected at most {MOST_BYTES:,}")
+        header = parse_object(file.read(length), path)
     header.pop("__metadata__", None)
     end = 8 + length
     entries = [_entry(name, fields, path, end) for name, fields in header.items()]
@@ -140,7 +130,7 @@ def _shard_path(folder: Path, name: str, shard: object) -> Path:
     path = PurePosixPath(shard.replace("\\", "/")) if isinstance(shard, str) else None
     if path is None or path.is_absolute() or ".." in path.parts:
         raise CheckpointError(f"{name}: {INDEX} puts it in {shard!r}, expected a file inside {folder}")
-    if not (folder / path).is_file():
+    if not os.path.isfile(folder / path):  # `Path.is_file` raises for a name that is too long
         raise CheckpointError(f"{name}: its shard {folder / path} is missing")
     return folder / path
 
@@ -149,21 +139,23 @@ def _read_shards(folder: Path) -> dict[str, Entry]:
     shards = read_json(folder / INDEX).get("weight_map")
     if not isinstance(shards, dict):
         raise CheckpointError(f"{folder / INDEX} has no weight_map")
-    headers: dict[str, dict[str, Entry]] = {}
+    headers: dict[Path, dict[str, Entry]] = {}
+    paths: dict[str, Path] = {}
     for name, shard in shards.items():
-        if not isinstance(shard, str) or shard not in headers:
-            path = _shard_path(folder, name, shard)
+        if not isinstance(shard, str) or shard not in paths:
+            paths[shard] = _shard_path(folder, name, shard)
+        if (path := paths[shard]) not in headers:
             try:
-                headers[shard] = _read_header(path)
+                headers[path] = _read_header(path)
             except CheckpointError as error:
                 raise CheckpointError(f"{error} (the shard of {name})") from None
-        if name not in headers[shard]:
-            raise CheckpointError(f"{name} is missing from {folder / shard}, where {INDEX} puts it")
+        if name not in headers[path]:
+            raise CheckpointError(f"{name} is missing from {path}, where {INDEX} puts it")
     entries: dict[str, Entry] = {}
-    for shard in sorted(headers):
-        for name, entry in headers[shard].items():
-            if shards.get(name) != shard:
-                raise CheckpointError(f"{name} is in {entry.path}, but {INDEX} does not put it there")
+    for path in sorted(headers):
+        for name, entry in headers[path].items():
+            if name not in shards or paths[shards[name]] != path:
+                raise CheckpointError(f"{name} is in {path}, but {INDEX} does not put it there")
             entries[name] = entry
     return entries
 
@@ -190,6 +182,13 @@ class Checkpoint(Mapping[str, Entry]):
         return len(self._entries)
 
 
+def read_config(folder: Path) -> dict[str, Any]:
+    """The content of `config.json`."""
+    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+        raise CheckpointError(f"{folder} is an adapter: open its base model, then use peft.PeftModel.from_pretrained")
+    return read_json(folder / "config.json")
+
+
 def locate(source: str | os.PathLike[str], *, code: bool = False, **hub_options: Any) -> Path:
     """A folder as it is, or else the download of a model on the Hugging Face hub, without its pickles.
 
@@ -199,9 +198,9 @@ def locate(source: str | os.PathLike[str], *, code: bool = False, **hub_options:
     """
     if not isinstance(source, str | os.PathLike):
         raise ArgumentTypeError(f"the model is a {type(source).__name__}, expected a folder or a hub name")
-    if Path(source).is_dir():
+    if os.path.isdir(source):
         return Path(source)
-    if not isinstance(source, str) or source.startswith((".", "/", "~")) or Path(source).exists():
+    if not isinstance(source, str) or source.startswith((".", "/", "~")) or os.path.exists(source):
         raise CheckpointError(f"{source} is not a folder")
     from huggingface_hub import snapshot_download
 

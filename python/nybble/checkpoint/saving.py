@@ -15,8 +15,9 @@ from transformers.utils.hub import convert_file_size_to_int
 
 from nybble.checkpoint.contents import Contents
 from nybble.checkpoint.dialects import SIDE_FILE, Quantization
+from nybble.checkpoint.json_files import write_json
 from nybble.checkpoint.reader import INDEX, WEIGHTS, Checkpoint
-from nybble.checkpoint.writer import ShardWriter, staged_folder, write_json
+from nybble.checkpoint.writer import ShardWriter, staged_folder
 from nybble.errors import ArgumentError, CheckpointError
 from nybble.pytorch.packed import Packed
 

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import mmap
 from collections.abc import Callable, Sequence
+from operator import index
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 from torch import nn
 
 from nybble.checkpoint.dialects import Quantization
-from nybble.checkpoint.reader import Checkpoint, Entry, read_json
+from nybble.checkpoint.reader import Checkpoint, Entry, read_config
 from nybble.checkpoint.stored import stem_of
 from nybble.errors import CheckpointError
 from nybble.pytorch.packed import HALVES, join_gate, matrices
@@ -39,29 +40,15 @@ def mapped(entry: Entry) -> Tensor:
     return torch.frombuffer(memory, dtype=entry.dtype, offset=lead).view(entry.shape)
 
 
-def skeleton(folder: Path, content: dict[str, Any], tensors: Checkpoint, trust_remote_code: bool) -> Any:
-    """The transformers model of a config that says nothing of quantization. Only its buffers have values."""
-    from accelerate import init_empty_weights  # type: ignore[import-untyped]
-
-    from nybble.checkpoint.loading import _model_class, _model_config, _stored_dtype
-
-    config = _model_config(folder, content, trust_remote_code)
-    kind = _model_class(folder, config, trust_remote_code)
-    with init_empty_weights(include_buffers=False):
-        return (getattr(kind, "from_config", None) or kind._from_config)(
-            config, dtype=config.dtype or _stored_dtype(tensors)
-        )
-
-
 def _decoder_shapes(config: dict[str, Any]) -> dict[str, tuple[int, int]]:
-    width, inner, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
-    head_size = config.get("head_dim") or width // heads
-    queries, keys = heads * head_size, (config.get("num_key_value_heads") or heads) * head_size
+    width, inner, heads = config["hidden_size"], config["intermediate_size"], index(config["num_attention_heads"])
+    head_size = index(config.get("head_dim") or width // heads)
+    queries, keys = heads * head_size, index(config.get("num_key_value_heads") or heads) * head_size
     attention = {"q": (queries, width), "k": (keys, width), "v": (keys, width), "o": (width, queries)}
     block = {"self_attn": attention, "mlp": {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}}
     layers = {
-        f"model.layers.{index}.{part}.{name}_proj.weight": shape
-        for index in range(config["num_hidden_layers"])
+        f"model.layers.{layer}.{part}.{name}_proj.weight": shape
+        for layer in range(config["num_hidden_layers"])
         for part, shapes in block.items()
         for name, shape in shapes.items()
     }
@@ -77,7 +64,7 @@ def _plain_skeleton(config: dict[str, Any], tensors: Checkpoint) -> nn.Module | 
     try:
         is_plain = config["model_type"] in _PLAIN_TYPES and config["architectures"][0].endswith("ForCausalLM")
         shapes = _decoder_shapes(config) if is_plain and config["num_hidden_layers"] < len(found) else None
-    except (LookupError, TypeError, AttributeError, ZeroDivisionError):
+    except (LookupError, TypeError, AttributeError, ArithmeticError):
         return None
     if shapes != {name: entry.shape for name, entry in found.items()}:
         return None
@@ -118,7 +105,7 @@ class Source:
     """
 
     def __init__(self, folder: Path, *, runnable: bool = False, trust_remote_code: bool = False) -> None:
-        self.folder, self.config, self.tensors = folder, read_json(folder / "config.json"), Checkpoint(folder)
+        self.folder, self.config, self.tensors = folder, read_config(folder), Checkpoint(folder)
         codes = [name for name, entry in self.tensors.items() if stem_of(entry)]
         if Quantization.take_from(self.config, folder).dialect is not None or codes:
             raise CheckpointError(f"{folder} is quantized already, expected a model of 16 or 32 bits")
@@ -127,7 +114,9 @@ class Source:
         self._rearranged: set[str] = set()
         self.model: Any = None if runnable else _plain_skeleton(self.config, self.tensors)
         if self.model is None:
-            self.model = skeleton(folder, self.config, self.tensors, trust_remote_code)
+            from nybble.checkpoint.building import skeleton
+
+            self.model = skeleton(self.config, self.tensors, trust_remote_code)
             self._match_names()
             ties = self.model.all_tied_weights_keys
         else:
@@ -139,16 +128,12 @@ class Source:
                 self._entries = dict.fromkeys(pair, self._entries[held]) | self._entries
 
     def _match_names(self) -> None:
-        from transformers.core_model_loading import rename_source_key
-
         from nybble.checkpoint.naming import Names
 
         names, state = Names(self.model), self.model.state_dict()
         for name, entry in self.tensors.items():
-            key, converter = rename_source_key(
-                name, names._renamings, names._converters, self.model.base_model_prefix, state
-            )
-            if converter is None:
+            key, is_rearranged = names.key_of(name, state)
+            if not is_rearranged:
                 self._entries[key] = entry
                 continue
             self._rearranged.add(key)

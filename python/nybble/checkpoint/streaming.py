@@ -14,9 +14,10 @@ from torch import nn
 from nybble._arguments import dtype_name
 from nybble.checkpoint.encodings import Setting
 from nybble.checkpoint.export import Export, check_setting, why_ragged
+from nybble.checkpoint.json_files import copy_json, write_json
 from nybble.checkpoint.reader import Entry
 from nybble.checkpoint.source import Source, mapped
-from nybble.checkpoint.writer import ShardWriter, staged_folder, write_json
+from nybble.checkpoint.writer import ShardWriter, staged_folder
 from nybble.errors import CheckpointError
 from nybble.pytorch.packed import matrices
 from nybble.pytorch.packed_weight import PackedWeight
@@ -113,7 +114,7 @@ def _check_target(source: Source, target: Path) -> None:
 def _copy_companions(source: Path, target: Path) -> None:
     for path in {path for pattern in _COMPANIONS for path in source.glob(pattern)}:
         if path.is_file() and not path.name.endswith(".index.json") and not path.name.startswith("."):
-            shutil.copyfile(path, target / path.name)
+            (copy_json if path.suffix == ".json" else shutil.copyfile)(path, target / path.name)
 
 
 def quantize_checkpoint(

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from nybble._arguments import check_type
+from nybble.checkpoint.json_files import copy_json
 from nybble.errors import ArgumentError
 
 _MOST_CHARACTERS_A_TOKEN = 12  # of a long file, only so much is tokenized
+_MOST_BYTES = 2**30
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
     """A UTF-8 file, without its byte-order mark and with "\\n" for every line ending."""
     try:
+        if os.path.getsize(path) > _MOST_BYTES:
+            raise ArgumentError(f"{path} is larger than 1 GiB; a few MB of it are plenty")
         text = Path(path).read_text(encoding="utf-8-sig")
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
@@ -66,10 +71,15 @@ def read_tokens(path: str | os.PathLike[str], tokenizer: Any, samples: int = 32,
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     import transformers
 
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except (OSError, ValueError, TypeError) as error:
-        raise ArgumentError(f"{folder} has no tokenizer that transformers can load: {error}") from None
+    with tempfile.TemporaryDirectory() as temporary:
+        (cleaned := Path(temporary, folder.resolve().name)).mkdir()
+        for path in folder.absolute().iterdir():
+            (copy_json if path.suffix == ".json" and path.is_file() else os.symlink)(path, cleaned / path.name)
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(cleaned, trust_remote_code=trust_remote_code)
+        except Exception as error:  # the tokenizers package raises nothing narrower
+            reason = str(error).replace(str(cleaned), str(folder))
+            raise ArgumentError(f"{folder} has no tokenizer that transformers can load: {reason}") from None
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:  # without files, it makes an empty one
         raise ArgumentError(f"{folder} has no tokenizer files")
     return tokenizer

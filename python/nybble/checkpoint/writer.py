@@ -18,6 +18,8 @@ from typing import Any
 
 import torch
 
+from nybble._core import __version__
+from nybble.checkpoint.json_files import write_json
 from nybble.checkpoint.reader import DTYPES, INDEX, WEIGHTS, bytes_of
 from nybble.errors import CheckpointError
 
@@ -25,14 +27,10 @@ _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _MODEL_FILES = ("config.json", "hf_quant_config.json", INDEX, WEIGHTS, "model-*-of-*.safetensors")
 
 
-def write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
-
-
 def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
     """One safetensors file. Wider types come first, so that every tensor is aligned."""
     ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", "nybble": __version__}}
     end = 0
     for name, x in ordered:
         header[name] = {"dtype": _DTYPE_NAMES[x.dtype], "shape": list(x.shape), "data_offsets": [end, end + x.nbytes]}
@@ -131,11 +129,11 @@ def staged_folder(target: str | os.PathLike[str], *, overwrite: bool = False) ->
         if target.exists() and not target.is_dir():
             raise CheckpointError(f"{target} is a file, expected a folder")
         if target.is_dir() and not overwrite and any(path != staged for path in target.iterdir()):
-            raise CheckpointError(f"{target} exists and is not empty; choose another folder, or ask to overwrite")
+            raise CheckpointError(f"{target} exists and is not empty; choose another folder, or pass --overwrite")
         return target.is_dir()
 
     # Inside an existing folder, which may be a mount point or have a parent that is not writable.
-    staged = (target if target.is_dir() else target.parent) / f".{target.name}.{uuid.uuid4().hex[:8]}.partial"
+    staged = (target if target.is_dir() else target.parent) / f".{target.name[:40]}.{uuid.uuid4().hex[:8]}.partial"
     check_target()
     staged.mkdir(parents=True)
     try:

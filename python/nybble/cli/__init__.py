@@ -1,7 +1,10 @@
 """The `nybble` command."""
 
+from typing import Annotated
+
 import typer
 
+import nybble
 from nybble.cli.bench import bench
 from nybble.cli.evaluate import evaluate
 from nybble.cli.info import info
@@ -14,6 +17,14 @@ for command in (info, quantize, inspect, evaluate, tune, bench):
     app.command("eval" if command is evaluate else None)(command)
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"nybble {nybble.__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def main() -> None:
+def main(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
     """FP8 and FP4 for transformers."""

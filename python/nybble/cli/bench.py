@@ -14,7 +14,7 @@ from rich.table import Column, Table
 import nybble
 from nybble import tuning
 from nybble.cli import problems
-from nybble.cli.common import AsJson, check_plot_path, new_figure, plain_errors, progress_bar
+from nybble.cli.common import AsJson, check_plot_path, new_figure, plain_errors, progress_bar, save_figure
 
 Row = dict[str, Any]
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -81,7 +81,7 @@ def _plot(rows: list[Row], path: Path) -> None:
     axes.set_yticks(range(len(shown)), names, fontsize=7, parse_math=False)
     title = f"The first {len(shown)} of {len(rows)} timings" if len(rows) > len(shown) else ""
     axes.set(xlabel="GFLOP/s", ylim=(len(shown) - 0.4, -0.6), title=title)
-    figure.savefig(path, dpi=110)
+    save_figure(figure, path, dpi=110)
 
 
 def bench(

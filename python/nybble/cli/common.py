@@ -6,14 +6,16 @@ import importlib.util
 import json
 import math
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from rich import filesize
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import Progress
 
 import nybble
 
@@ -27,26 +29,34 @@ def _show_warning(message: object, *_: Any) -> None:
     typer.echo(f"nybble: warning: {message}", err=True)
 
 
+def _is_out_of_memory(error: Exception) -> bool:
+    """On a CPU, PyTorch raises a bare RuntimeError."""
+    is_pytorchs = type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error)
+    return isinstance(error, MemoryError) or is_pytorchs
+
+
 @contextlib.contextmanager
 def plain_errors() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning  # type: ignore[assignment]
         try:
             yield
-        except (nybble.NybbleError, OSError, MemoryError) as error:
-            typer.echo(f"nybble: {'out of memory' if isinstance(error, MemoryError) else error}", err=True)
+        except Exception as error:
+            if not (_is_out_of_memory(error) or isinstance(error, nybble.NybbleError | OSError)):
+                raise
+            typer.echo(f"nybble: {'out of memory: ' * _is_out_of_memory(error)}{error}", err=True)
             raise typer.Exit(1) from None
 
 
 def progress_bar() -> Progress:
     """On standard error, so that results can be piped."""
-    return Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True))
+    return Progress(*Progress.get_default_columns(), console=Console(stderr=True))
 
 
 @contextlib.contextmanager
 def progress_callback(description: str) -> Iterator[Callable[[int, int], None]]:
     """A function of the work done and its total. The bar appears at its first call."""
-    bar = Progress(*Progress.get_default_columns(), console=Console(stderr=True))
+    bar = progress_bar()
     task = bar.add_task(description)
     with contextlib.ExitStack() as stack:
 
@@ -102,8 +112,7 @@ def print_json(value: Any) -> None:
 
 
 def size_label(nbytes: int) -> str:
-    unit, name = (1e9, "GB") if nbytes >= 1e9 else (1e6, "MB") if nbytes >= 1e6 else (1e3, "kB")
-    return f"{nbytes / unit:.2f} {name}"
+    return filesize.decimal(nbytes, precision=2)
 
 
 def new_figure(width: float, height: float) -> Any:
@@ -112,6 +121,14 @@ def new_figure(width: float, height: float) -> Any:
     except ImportError:
         raise nybble.ArgumentError("--plot needs matplotlib: pip install 'nybble[plots]'") from None
     return Figure((width, height), layout="constrained")
+
+
+def save_figure(figure: Any, path: Path, **options: Any) -> None:
+    """Whole or not at all."""
+    path = path.resolve()
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
+        figure.savefig(Path(folder, path.name), **options)
+        Path(folder, path.name).replace(path)
 
 
 def check_plot_path(path: Path) -> None:

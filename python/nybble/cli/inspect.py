@@ -44,7 +44,7 @@ def _plot(inspection: Any, has_errors: bool, path: Path) -> None:
                 errors.plot(*zip(*points, strict=True), marker="o", markersize=4, color=color)
         errors.set(xlabel="layer", ylabel="%", title="Error against the original")
         errors.locator_params(axis="x", integer=True)
-    figure.savefig(path)
+    common.save_figure(figure, path)
 
 
 def inspect(

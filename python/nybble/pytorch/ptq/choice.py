@@ -16,7 +16,7 @@ from nybble.errors import ArgumentError
 from nybble.fitting import has_tensor_scale, search_helps
 from nybble.pytorch.conversion import Patterns, _matching, _sensitive_layers
 from nybble.pytorch.module import QuantizingModule
-from nybble.pytorch.packed import Packed, PackedRouter, kind_of, why_not_packable
+from nybble.pytorch.packed import Packed, PackedRouter, kind_of, packed_weights, why_not_packable
 from nybble.recipe import Recipe
 from nybble.schemes import Scheme
 
@@ -85,11 +85,16 @@ class Request:
             pattern, wanted = weights.get(module, ("", None))
             if module in included and module in sensitive and module not in weights and _own_matrices(module):
                 raise ArgumentError(f"{_OWNER}: include has {name}, but no pattern of scheme covers it")
-            if wanted is None or module in excluded or isinstance(module, Packed):
+            if wanted is None or module in excluded:
                 continue
-            is_named, reason = _names_itself(pattern, name), why_not_packable(module)
+            is_named = _names_itself(pattern, name)
+            reason = None if isinstance(module, Packed) else why_not_packable(module)
             if reason is None and (module not in sensitive or module in included or is_named):
-                chosen[name] = self._choice(module, wanted, inputs.get(module, ("", None))[1])
+                choice = self._choice(module, wanted, inputs.get(module, ("", None))[1])
+                if isinstance(module, Packed):
+                    _check_packed_alike(name, module, choice)
+                else:
+                    chosen[name] = choice
             elif reason and (is_named or (module in included and module in sensitive)) and _own_matrices(module):
                 raise ArgumentError(f"{_OWNER}: a pattern names {name}, which cannot be packed: {reason}")
         self._check_use(chosen.values(), is_calibrated)
@@ -128,10 +133,24 @@ class Request:
             )
 
 
+def _check_packed_alike(name: str, layer: Packed, choice: Choice) -> None:
+    """Stacks and files spread some scales over rows, so only a block's length along them counts."""
+
+    def kind(scheme: Scheme) -> tuple[object, ...]:
+        return scheme.format, scheme.scale_format, isinstance(scheme.block, str) or scheme.block[1]
+
+    for weight in packed_weights(layer).values():
+        if kind(weight.values.scheme) != kind(choice.weights) or (choice.activations and not weight.activations):
+            raise ArgumentError(
+                f"{_OWNER}: {name or 'the layer'} is packed already in another way, as {weight.values}. "
+                "Quantize the 16-bit original, or leave this layer out by pattern"
+            )
+
+
 def _skipped(model: nn.Module) -> dict[nn.Module, str]:
     """The layers that stay unless they are named. Packing peft's adapters would freeze them."""
     adapters = {module: "an adapter" for name, module in model.named_modules() if ".lora_" in name}
-    routers = {module: "a router" for module in model.modules() if kind_of(module) is PackedRouter}
+    routers = {m: "a router" for m in model.modules() if isinstance(m, PackedRouter) or kind_of(m) is PackedRouter}
     embeddings = {module: "an embedding" for module in model.modules() if isinstance(module, nn.Embedding)}
     return _sensitive_layers(model) | routers | embeddings | adapters
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import sys
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -21,12 +22,6 @@ from nybble.pytorch.ptq.model import ModelQuantizer
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 logger = logging.getLogger("nybble")
-
-
-def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
-    from nybble.checkpoint.export import save_pretrained
-
-    save_pretrained(model, *args, **kwargs)
 
 
 def _check_matrices(model: nn.Module, name: str) -> None:
@@ -51,8 +46,9 @@ def quantize_weights(
     """Replaces the weights of a model's linear layers by codes and scales, in place, and returns the model.
 
     The layers are nybble's own and those of `te.convert`. Embeddings, the output head and routers stay unless a pattern
-    names them, and the logger "nybble" reports every matrix that was left. If `model` is or holds a Hugging Face model,
-    that one's `save_pretrained` writes compressed-tensors.
+    names them, and the logger "nybble" reports every matrix that was left. The `save_pretrained` of a Hugging Face
+    model that holds any of those layers writes compressed-tensors. A layer that is packed already stays, and must have
+    the scheme that is asked for.
 
     Args:
         scheme: A name, a `Scheme`, the `Recipe` that the model was trained under, or a dict from shell patterns of
@@ -89,11 +85,38 @@ def quantize_weights(
     return model
 
 
+def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
+    from nybble.checkpoint.export import save_pretrained
+
+    save_pretrained(model, *args, **kwargs)
+
+
 def _adopt(layers: list[nn.Module], root: nn.Module) -> None:
-    """Tells each Hugging Face model that holds one of these layers packed how to save itself. A wrapper such as peft's
-    only forwards the attributes of one, and keeps its own way."""
+    """Tells the models in `root` that hold one of these layers packed, in a way that pickling keeps. A wrapper such as
+    peft's only forwards the attributes of one, and keeps its own way."""
     packed = {layer for layer in layers if isinstance(layer, Packed)}
     for model in root.modules():
         if "all_tied_weights_keys" in vars(model) and not packed.isdisjoint(model.modules()):
             untie(model)
             vars(model)["save_pretrained"] = functools.partial(_save_pretrained, model)
+    watch_other_holders()
+
+
+def watch_other_holders() -> None:
+    """transformers would save a packed layer's buffers in a folder that nothing opens. A module cannot find its
+    parents, so their base class looks for such layers when it saves. Other models are saved as before."""
+    if (module := sys.modules.get("transformers.modeling_utils")) is not None:
+        _wrap_saving(module.PreTrainedModel)
+
+
+@functools.cache
+def _wrap_saving(base: Any) -> None:
+    save_plain = base.save_pretrained
+
+    @functools.wraps(save_plain)
+    def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+        saves_only_adapter = getattr(model, "_hf_peft_config_loaded", False)
+        is_packed = not saves_only_adapter and any(isinstance(layer, Packed) for layer in model.modules())
+        return (_save_pretrained if is_packed else save_plain)(model, *args, **kwargs)
+
+    base.save_pretrained = save_pretrained

@@ -109,9 +109,11 @@ void gemm(const Context& ctx, const GemmCall& call, const Solution* solution, bo
     std::fill_n(job.bias_grad, job.bias_grad != nullptr ? job.w.lines : 0, 0.0F);
   }
   const Schedule wish = solution != nullptr ? Schedule::of(*solution) : Schedule{};
-  const auto is_tall = [](const GemmJob& job) { return job.a.lines > kMostDotTokens; };
+  const auto is_tall = [&](const GemmJob& job) {
+    return job.a.lines > std::max<Index>(most_dot_rows(problem_of({job.a, call}, {job.w, call}), kernel_traits()), 0);
+  };
   if (is_forced && wish.flow == Flow::kDot && !call.jobs.empty() && std::ranges::all_of(call.jobs, is_tall)) {
-    throw ValueError("solution 'dot' does not support this problem: every group has over ", kMostDotTokens, " rows");
+    throw ValueError("solution 'dot' does not support this problem: every group has too many rows");
   }
   std::optional<TileQuantizer> storage;
   const TileQuantizer* quantizer = call.quantized != nullptr
@@ -162,12 +164,12 @@ void check_gemm_solution(const Context& /*ctx*/, const tuning::GemmProblem& prob
       schedule.order == ForcedOrder::kFloat32 ? Family::kFloat32 : family_of(problem, kernel_traits());
   const char* reason =
       obstacle(schedule.flow.value_or(Flow::kBlocked), family, problem.a.transposed, !problem.b.transposed);
+  const Index dot_rows = most_dot_rows(problem, kernel_traits());
   const bool is_own_order = schedule.order == ForcedOrder::kNone;
   if (schedule.flow == Flow::kDot) {
-    const bool fits = is_own_order && takes_dots(problem, problem.groups != 0 ? 0 : problem.m);
-    reason =
-        fits ? nullptr : "it is for up to 8 rows of a, and a quantized b whose blocks and memory run along the sum";
-  } else if (schedule.flow && is_own_order && takes_dots(problem, problem.m)) {
+    const bool fits = is_own_order && (problem.groups != 0 ? 0 : problem.m) <= dot_rows;
+    reason = fits ? nullptr : "it is for a few rows of a, and a quantized b whose blocks and memory run along the sum";
+  } else if (schedule.flow && is_own_order && problem.m <= dot_rows) {
     reason = "so few rows sum in the order of 'dot'; add family=panels to force another";
   }
   if (!is_own_order && !is_forced) {

@@ -47,13 +47,28 @@ struct BFloat16Family : Float32Family {
   }
 };
 
-/// Twice an E2M1 value is an integer from -12 to 12. `a` is offset to be unsigned, as the instructions want.
+/// Takes int8, and E2M1, since twice its values are integers from -12 to 12. The instructions want their first operand
+/// unsigned, so it gets an offset that the sum starts by cancelling.
 struct Int8Family {
   using Sum = I32s;
   static constexpr Index kPanels = kLanes == 16 ? 3 : 2;
-  /// How many doublings fit: in a byte or, without VNNI, in the 16-bit sum of two products.
+  /// How many doublings of E2M1 fit: in a byte or, without VNNI, in the 16-bit sum of two products.
   static constexpr int kMaxFold = kHasDotProducts ? 3 : 2;
-  static constexpr u8 kOffset = 12 << kMaxFold;
+  static constexpr u8 kE2M1Offset = 12;
+
+  /// The integers of E2M1 codes, one a byte, plus `kE2M1Offset`.
+  static HWY_INLINE U8s offset_e2m1(U8s codes) {
+    HWY_ALIGN static constexpr u8 kValues[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+    return hn::TableLookupBytes(hn::LoadDup128(kU8, kValues), codes);
+  }
+  /// What the integer 1 stands for.
+  static HWY_INLINE F32s unit(Format format) { return hn::Set(kF32, format == Format::kE2M1 ? 0x1p-1F : 0x1p-6F); }
+
+  /// A float32 whose last bit is worth `scale`, a power of two. Integers that are added to its bits are thereby
+  /// converted and scaled, and one subtraction gives their sum, exactly if it is within 2^22. That spares the
+  /// multiplier.
+  static HWY_INLINE F32s origin(F32s scale) { return hn::Mul(scale, hn::Set(kF32, 0x1.8p23F)); }
+  static HWY_INLINE F32s above(F32s origin, Sum sum) { return hn::Sub(hn::BitCast(kF32, sum), origin); }
 
   static HWY_INLINE Sum add_products(U32s a, U32s w, Sum sum) {
 #if HWY_TARGET == HWY_AVX3_ZEN4

@@ -9,22 +9,23 @@ namespace nybble::cpu {
 /// What is known of an int8 panel's scales. A tile runs as fast as the least of its panels allows.
 enum class PanelScales : std::uint8_t {
   kAny,
-  kPowersOfTwo,  ///< and so two of them multiply by an integer addition, which needs no multiplier
+  kPowersOfTwo,  ///< and so, if the panel is `a`'s, its sums can be counted in units of them
   kFolded,       ///< their differences went into the values, so one serves all periods
 };
 
 /// A panel is one vector's worth of lines, `panel_depth` deep, as a run of vectors with one word from each line. Both
-/// operands are packed like this. After the values come a vector of scales for each period and, for int8, a vector
-/// that cancels `a`'s unsigned offset for each period and for all of them, and its `PanelScales`.
+/// operands are packed like this. After the values come a vector of scales for each period and, for int8, the
+/// `starts` of each period's sums and of their total, and its `PanelScales`. `w`'s starts cancel `a`'s unsigned offset,
+/// and `a`'s are `Int8Family::origin`s.
 struct PanelLayout {
   PanelLayout(const GemmPlan& plan, Index lanes)
       : family(plan.family), period(plan.period), period_words(period / elements_per_word(family)) {
     const Index vector = 4 * lanes;
     const Index periods = period == 0 ? 0 : plan.panel_depth / period;
     scales = plan.panel_depth / elements_per_word(family) * vector;
-    corrections = scales + periods * vector;
-    total_correction = corrections + (family == Family::kInt8 ? periods * vector : 0);
-    kind = total_correction + vector;
+    starts = scales + periods * vector;
+    total_start = starts + (family == Family::kInt8 ? periods * vector : 0);
+    kind = total_start + vector;
     bytes = (ceil_div(kind + 1, 64) | 1) * 64;  // an odd number of cache lines spreads panels over the cache's sets
   }
 
@@ -37,8 +38,8 @@ struct PanelLayout {
   Index period;
   Index period_words;
   Index scales;  ///< offsets in bytes
-  Index corrections;
-  Index total_correction;
+  Index starts;
+  Index total_start;
   Index kind;
   Index bytes;
 };
@@ -114,6 +115,7 @@ constexpr Index token_bytes(Index depth) { return 4 * round_up(depth, 128) + 192
 
 inline constexpr Index kDotLookahead = 10240;  ///< bytes, which cover the latency of memory at full speed
 inline constexpr Index kDotScales = 2048;
+inline constexpr Index kTokensPerDotJob = 16;
 /// For two decoded lines, or `kDotScales` scales.
 constexpr Index dot_scratch_bytes(Index depth) { return 2 * token_bytes(depth) + 4 * kDotScales; }
 
@@ -131,6 +133,11 @@ struct DotJob {
 
 using OrderToken = void(const GemmInput& a, Index row, const GemmInput& w, Family family, std::byte* token);
 using MultiplyDots = void(const DotJob& job);
+struct DotKernels {
+  OrderToken* order_token;
+  MultiplyDots* multiply;
+};
+
 using MultiplyBlock = void(const BlockJob& job, const PanelLayout& layout, AheadQueue& ahead, FinishTile* finish);
 using MultiplyStaged = void(const StagedJob& job, const PanelLayout& layout, AheadQueue& ahead);
 /// Finishes the squares of a StagedJob. The staged lines are the rows of `region` or, if they are `w`'s, its columns.
@@ -143,8 +150,11 @@ Pack* pack_kernel();
 Stage* stage_kernel();
 MultiplyBlock* multiply_block_kernel();
 MultiplyStaged* multiply_staged_kernel();
-OrderToken* order_token_kernel();
-MultiplyDots* multiply_dots_kernel();
+DotKernels float_dot_kernels();
+DotKernels integer_dot_kernels();
+inline DotKernels dot_kernels(Family family) {
+  return family == Family::kInt8 ? integer_dot_kernels() : float_dot_kernels();
+}
 FinishTile* finish_tile_kernel();
 FinishSquares* finish_squares_kernel();
 ReadVector* read_vector_kernel();

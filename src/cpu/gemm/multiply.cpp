@@ -93,7 +93,7 @@ void multiply_staged(const StagedJob& job, const PanelLayout& layout, AheadQueue
   }
 }
 
-KernelTraits traits() { return {kLanes, kTileRows, kTilePanels, kHasDotProducts, kHasInt8}; }
+KernelTraits traits() { return {kLanes, kTileRows, kTilePanels, kHasDotProducts, kHasInt8, kHasDotProducts}; }
 
 }  // namespace
 }  // namespace nybble::cpu::HWY_NAMESPACE

@@ -55,15 +55,18 @@ void read_part(const Matrix& x, Precision precision, int part, Region region, T*
   }
 }
 
-/// `region` is in the orientation of the operand's memory. `T` is float, BFloat16, or u8 for bare E2M1 codes.
+/// `region` is in the orientation of the operand's memory. `T` is float, BFloat16, or u8 for bare codes.
 template <class T>
 void stage(const GemmInput& x, int part, Region region, T* out, Index width) {
   if constexpr (sizeof(T) == 1) {
     const QuantizedMatrix& q = *x.q;  // NOLINT(bugprone-unchecked-optional-access)
+    const bool is_packed = q.is_packed();
     for (Index row = 0; row < region.rows; ++row) {
       const u8* codes = q.codes_at(region.row + row, region.col);
       for (Index col = 0; col < width; col += kChunk) {
-        hn::Store(load_codes<true>(codes, col, region.cols - col), kU8, out + row * width + col);
+        const Index left = region.cols - col;
+        hn::Store(is_packed ? load_codes<true>(codes, col, left) : load_codes<false>(codes, col, left), kU8,
+                  out + row * width + col);
       }
     }
   } else if (x.q) {
@@ -245,15 +248,15 @@ void pack_scales(const GemmInput& x, Region region, Index period, float* HWY_RES
   }
 }
 
-/// Turns a panel of E2M1 codes into integers. Where the scales of every line differ by a few doublings at most, those
-/// go into the integers too, and the micro-kernel then scales once instead of once a block.
+/// Turns a panel of codes into integers. Where the scales of every line differ by a few doublings at most, those go
+/// into the integers too, and the micro-kernel then scales once instead of once a block.
 [[maybe_unused]] void finish_int8(const GemmInput& x, Side side, Index depth, const PanelLayout& layout,
                                   std::byte* panel) {
-  HWY_ALIGN static constexpr u8 kTwiceValuePlus12[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
-  const U8s table = hn::LoadDup128(kU8, kTwiceValuePlus12);
+  const Format format = x.q->scheme.format;  // NOLINT(bugprone-unchecked-optional-access)
+  const bool is_e2m1 = format == Format::kE2M1;
   const Index periods = ceil_div(depth, layout.period);
   auto* scales = pointer_cast<std::int32_t>(panel + layout.scales);
-  // By now a subnormal scale can only belong to a block of zeros, which folds with any other.
+  // By now a scale that is zero or subnormal makes a block of zeros, which folds with any other.
   const auto is_zero = [](I32s scale) HWY_ATTR {
     return hn::Eq(hn::And(scale, hn::Set(kI32, numerics::kInfBits)), hn::Zero(kI32));
   };
@@ -266,38 +269,41 @@ void pack_scales(const GemmInput& x, Region region, Index period, float* HWY_RES
     highest = hn::Max(highest, scale);
   }
   lowest = hn::Min(lowest, highest);
-  const bool powers_of_two =
-      x.power_of_two_scales && hn::AllTrue(kI32, hn::Lt(highest, hn::Set(kI32, numerics::kInfBits)));
   const bool folded =
-      powers_of_two && hn::AllTrue(kI32, hn::Le(hn::Sub(highest, lowest), hn::Set(kI32, Int8Family::kMaxFold << 23)));
+      x.power_of_two_scales && hn::AllTrue(kI32, hn::Lt(highest, hn::Set(kI32, numerics::kInfBits))) &&
+      hn::AllTrue(kI32, hn::Le(hn::Sub(highest, lowest), hn::Set(kI32, is_e2m1 ? Int8Family::kMaxFold << 23 : 0)));
   *pointer_cast<PanelScales>(panel + layout.kind) =
-      folded ? PanelScales::kFolded : (powers_of_two ? PanelScales::kPowersOfTwo : PanelScales::kAny);
+      folded ? PanelScales::kFolded : (x.power_of_two_scales ? PanelScales::kPowersOfTwo : PanelScales::kAny);
 
-  const U32s offset = hn::BitCast(kU32, hn::Set(kU8, Int8Family::kOffset));
+  const U8s offset = hn::Set(kU8, 128);
+  const Index words = layout.period_words;
+  auto* starts = pointer_cast<std::int32_t>(panel + layout.starts);
   I32s total = hn::Zero(kI32);
-  u8* values = pointer_cast<u8>(panel);
+  u32* values = pointer_cast<u32>(panel);
   for (Index i = 0; i < periods; ++i) {
     const I32s own = hn::Load(kI32, scales + i * kLanes);
     const I32s scale = folded ? lowest : own;
-    const U32s doublings = hn::BitCast(kU32, hn::IfThenZeroElse(is_zero(own), hn::ShiftRight<23>(hn::Sub(own, scale))));
-    const U8s recentre = hn::Sub(side == Side::kA ? hn::BitCast(kU8, offset) : hn::Zero(kU8),
-                                 hn::BitCast(kU8, hn::Shl(hn::Set(kU32, 0x0C0C0C0C), doublings)));
+    const auto is_empty = hn::RebindMask(kU32, is_zero(own));
+    const U32s doublings = hn::IfThenZeroElse(is_empty, hn::BitCast(kU32, hn::ShiftRight<23>(hn::Sub(own, scale))));
+    const U32s own_offset = hn::Shl(hn::BitCast(kU32, hn::Set(kU8, is_e2m1 ? Int8Family::kE2M1Offset : 0)), doublings);
+    const U8s recentre = hn::Sub(side == Side::kA ? offset : hn::Zero(kU8), hn::BitCast(kU8, own_offset));
     I32s excess = hn::Zero(kI32);
-    for (Index word = 0; word < layout.period / 4; ++word, values += kVectorBytes) {
-      const U32s unsigned_values = hn::BitCast(kU32, hn::TableLookupBytes(table, hn::Load(kU8, values)));
-      const U8s integers = hn::Add(hn::BitCast(kU8, hn::Shl(unsigned_values, doublings)), recentre);
-      hn::Store(integers, kU8, values);
-      excess = Int8Family::add_products(offset, hn::BitCast(kU32, integers), excess);
+    for (Index word = 0; word < words; ++word, values += kLanes) {
+      const U8s codes = hn::BitCast(kU8, hn::IfThenZeroElse(is_empty, hn::Load(kU32, values)));
+      const U32s doubled = hn::Shl(hn::BitCast(kU32, is_e2m1 ? Int8Family::offset_e2m1(codes) : codes), doublings);
+      const U32s integers = hn::BitCast(kU32, hn::Add(hn::BitCast(kU8, doubled), recentre));
+      hn::Store(integers, kU32, values);
+      excess = Int8Family::add_products(hn::BitCast(kU32, offset), integers, excess);
     }
-    total = hn::Add(total, excess);
-    hn::Store(hn::Neg(excess), kI32, pointer_cast<std::int32_t>(panel + layout.corrections) + i * kLanes);
-    // A power of two that looks like zero scales only zeros, so 1 does as well and can be added as an exponent.
-    const F32s for_zeros = hn::Set(kF32, powers_of_two ? 1.0F : 0.0F);
-    const F32s usable = hn::IfThenElse(hn::RebindMask(kF32, is_zero(scale)), for_zeros, hn::BitCast(kF32, scale));
-    const F32s halved = hn::Mul(usable, hn::Set(kF32, 0.5F));
-    hn::Store(hn::BitCast(kI32, halved), kI32, scales + i * kLanes);
+    total = hn::Sub(total, excess);
+    const F32s usable =
+        hn::IfThenElse(hn::RebindMask(kF32, is_zero(scale)), hn::Set(kF32, 1), hn::BitCast(kF32, scale));
+    const F32s step = hn::Mul(usable, Int8Family::unit(format));
+    hn::Store(hn::BitCast(kI32, step), kI32, scales + i * kLanes);
+    hn::Store(side == Side::kA ? hn::BitCast(kI32, Int8Family::origin(step)) : hn::Neg(excess), kI32,
+              starts + i * kLanes);
   }
-  hn::Store(hn::Neg(total), kI32, pointer_cast<std::int32_t>(panel + layout.total_correction));
+  hn::Store(total, kI32, pointer_cast<std::int32_t>(panel + layout.total_start));
 }
 
 template <class T>

@@ -8,6 +8,9 @@ namespace {
 
 using numerics::u32;
 
+constexpr Index kMostFloatDotRows = 8;
+constexpr Index kMostIntegerDotRows = 64;
+
 /// Bounds on the binary exponents of an operand's scales. Both include 0, so they also bound any subset of them.
 struct ScaleRange {
   int lowest = 0;
@@ -108,7 +111,8 @@ bool blocks_follow_sum(const GemmInput& x) {
 /// The narrowest family that holds an operand, or its parts, exactly.
 Family narrowest(const tuning::OperandType& x, Precision precision) {
   if (x.scheme) {
-    const Family narrow = x.scheme->format == Format::kE2M1 ? Family::kInt8 : Family::kBFloat16;
+    const bool has_integers = x.scheme->format == Format::kE2M1 || x.scheme->format == Format::kInt8;
+    const Family narrow = has_integers ? Family::kInt8 : Family::kBFloat16;
     // FP8 scales go into the values exactly, whichever way their blocks run.
     const bool fits_anyway =
         x.scheme->scale_format && x.scheme->global_scope != GlobalScope::kRow && x.scheme->block.along != Block::kWhole;
@@ -129,12 +133,16 @@ tuning::OperandType type_of(const GemmInput& x, bool is_b) {
   return type;
 }
 
-Family common_family(Family a, Family w, const KernelTraits& traits) {
-  const Family family = std::min(a, w);
-  if (family == Family::kInt8 && traits.has_int8) {
-    return family;
+/// Tokens of integers under powers of two, against E2M1 weights whose blocks each fill a lane.
+bool has_integer_dots(const tuning::GemmProblem& problem, const KernelTraits& traits) {
+  constexpr Index kShortestSum = 256;
+  if (!problem.a.scheme || !problem.b.scheme || family_of(problem, traits) != Family::kInt8) {
+    return false;
   }
-  return traits.has_bfloat16 ? std::min(family, Family::kBFloat16) : Family::kFloat32;
+  const Scheme& a = *problem.a.scheme;
+  const Scheme& w = *problem.b.scheme;
+  return problem.k >= kShortestSum && w.format == Format::kE2M1 && (w.block.along == 16 || w.block.along == 32) &&
+         a.scale_format == Format::kE8M0 && a.block.along >= w.block.along;
 }
 
 Index block_length(const GemmInput& x) { return x.q ? x.q->scheme.block.along : Block::kWhole; }
@@ -153,7 +161,7 @@ void place_scales(GemmInput& x, Family family, ScaleRange range) {
 
 /// The exponents of the largest magnitude in each of a few plain rows.
 ScaleRange range_of_rows(const Matrix& x) {
-  std::array<float, kMostDotTokens> largest{};
+  std::array<float, kMostFloatDotRows> largest{};
   const auto scan = [&]<class Bits>(Bits /*unused*/) {
     for (Index row = 0; row < x.rows; ++row) {
       const auto* values = static_cast<const Bits*>(static_cast<const void*>(x.at(row, 0)));
@@ -181,6 +189,9 @@ GemmPlan plan_dots(GemmInput& a, GemmInput& w, GemmPlan plan, const KernelTraits
 
   plan.is_dot = true;
   plan.panel_depth = a.depth;
+  if (moderate && has_integer_dots(problem_of(a, w), traits)) {
+    return plan;
+  }
   const bool narrow = has_lookup && traits.has_bfloat16 && plan.family != Family::kFloat32;
   plan.family = narrow ? Family::kBFloat16 : Family::kFloat32;
   place_scales(a, plan.family, a_range);
@@ -210,24 +221,36 @@ GemmInput::GemmInput(const GemmOperand& x, const GemmCall& call)
   }
 }
 
-bool takes_dots(const tuning::GemmProblem& problem, Index rows) {
+Index most_dot_rows(const tuning::GemmProblem& problem, const KernelTraits& traits) {
   constexpr Index kShortestSum = 64;
-  return rows <= kMostDotTokens && problem.k >= kShortestSum && problem.b.scheme && problem.b.transposed &&
-         problem.b.blocks_follow_sum && !(problem.a.scheme && problem.a.transposed) &&
-         numerics::part_count(problem.precision) == 1;
+  const bool fits = problem.k >= kShortestSum && problem.b.scheme && problem.b.transposed &&
+                    problem.b.blocks_follow_sum && !(problem.a.scheme && problem.a.transposed) &&
+                    numerics::part_count(problem.precision) == 1;
+  if (!fits) {
+    return -1;
+  }
+  return has_integer_dots(problem, traits) ? kMostIntegerDotRows : kMostFloatDotRows;
+}
+
+tuning::GemmProblem problem_of(const GemmInput& a, const GemmInput& w) {
+  return {.k = a.depth, .a = type_of(a, false), .b = type_of(w, true), .precision = std::max(a.precision, w.precision)};
 }
 
 Family family_of(const tuning::GemmProblem& problem, const KernelTraits& traits) {
-  return common_family(narrowest(problem.a, problem.precision), narrowest(problem.b, problem.precision), traits);
+  const Family family = std::min(narrowest(problem.a, problem.precision), narrowest(problem.b, problem.precision));
+  const bool is_b_small = problem.b.scheme && problem.b.scheme->format == Format::kE2M1;
+  if (family == Family::kInt8 && traits.has_int8 && (traits.has_vnni || is_b_small)) {
+    return family;
+  }
+  return traits.has_bfloat16 ? std::min(family, Family::kBFloat16) : Family::kFloat32;
 }
 
 GemmPlan plan_gemm(GemmInput& a, GemmInput& w, const KernelTraits& traits, ForcedOrder forced) {
-  const tuning::GemmProblem problem{
-      .k = a.depth, .a = type_of(a, false), .b = type_of(w, true), .precision = std::max(a.precision, w.precision)};
+  const tuning::GemmProblem problem = problem_of(a, w);
   GemmPlan plan{.family = forced == ForcedOrder::kFloat32 ? Family::kFloat32 : family_of(problem, traits),
                 .terms = numerics::terms_of(a.parts, w.parts)};
   plan.nominal_family = plan.family;
-  if (forced == ForcedOrder::kNone && takes_dots(problem, a.rows)) {
+  if (forced == ForcedOrder::kNone && a.rows <= most_dot_rows(problem, traits)) {
     return plan_dots(a, w, plan, traits);
   }
   const bool narrow = plan.family != Family::kFloat32;

@@ -12,8 +12,6 @@ constexpr Index elements_per_word(Family family) { return Index{1} << static_cas
 
 inline constexpr Index kWordsPerPanel = 128;  // at most, so that a register tile's panels fit in L1
 
-inline constexpr Index kMostDotTokens = 8;
-
 /// What the active target can do.
 struct KernelTraits {
   Index lanes;      ///< and so rows in a packed panel
@@ -21,6 +19,7 @@ struct KernelTraits {
   Index tile_panels;
   bool has_bfloat16;
   bool has_int8;
+  bool has_vnni;  ///< without it, two products must fit 16 bits
 };
 
 /// One operand, seen as `rows` lines of `depth` elements to sum over.
@@ -62,8 +61,11 @@ struct GemmPlan {
 /// range of the scales enter into it, so the order of the sums does not depend on threads or tiles.
 GemmPlan plan_gemm(GemmInput& a, GemmInput& w, const KernelTraits& traits, ForcedOrder forced);
 
-/// Whether `rows` rows of a problem take the dot kernel.
-bool takes_dots(const tuning::GemmProblem& problem, Index rows);
+/// The most rows with which a problem takes a dot kernel; -1 if it never does.
+Index most_dot_rows(const tuning::GemmProblem& problem, const KernelTraits& traits);
+
+/// All of two operands that the choice of a kernel depends on.
+tuning::GemmProblem problem_of(const GemmInput& a, const GemmInput& w);
 
 /// The family of a problem whose scales are moderate.
 Family family_of(const tuning::GemmProblem& problem, const KernelTraits& traits);

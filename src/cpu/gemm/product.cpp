@@ -176,7 +176,7 @@ void CpuProduct::run(std::byte* scratch) const {
 void CpuProduct::pack_piece(Index first, Index lines, Index index, std::byte* panels) const {
   const GemmInput& x = packed();
   if (plan_.is_dot) {
-    order_token_kernel()(a_, index, w_, plan_.family, panels + index * token_bytes(a_.depth));
+    dot_kernels(plan_.family).order_token(a_, index, w_, plan_.family, panels + index * token_bytes(a_.depth));
     return;
   }
   const Index pieces = ceil_div(lines, piece_lines());
@@ -324,7 +324,7 @@ void CpuProduct::multiply_streamed(const Task& task) const {
 void CpuProduct::multiply_dots(const Task& task) const {
   const Region region = task.region;
   const Epilogue epilogue = epilogue_at(task, 0);
-  MultiplyDots* multiply = multiply_dots_kernel();
+  MultiplyDots* multiply = dot_kernels(plan_.family).multiply;
   // The kernel fetches only what lies that far ahead.
   const Index first_lines =
       std::min(region.cols, ceil_div(kDotLookahead, w_.q->row_bytes));  // NOLINT(*-optional-access)
@@ -334,8 +334,12 @@ void CpuProduct::multiply_dots(const Task& task) const {
   FinishSquares* finish = finish_squares_kernel();
   for (Index line = 0; line < region.cols; line += traits_.lanes) {
     const Index count = std::min(traits_.lanes, region.cols - line);
-    multiply({task.panels, region.rows, w_, region.col + line, count, plan_.family, task.strip, task.sums});
-    finish(task.sums, Side::kA, {0, line, region.rows, count}, epilogue);
+    for (Index row = 0; row < region.rows; row += kTokensPerDotJob) {
+      const Index rows = std::min(kTokensPerDotJob, region.rows - row);
+      const std::byte* tokens = task.panels + row * token_bytes(a_.depth);
+      multiply({tokens, rows, w_, region.col + line, count, plan_.family, task.strip, task.sums});
+      finish(task.sums, Side::kA, {row, line, rows, count}, epilogue);
+    }
   }
   quantize(task, 0, region.rows);
 }

@@ -64,7 +64,7 @@ const char* obstacle(Flow flow, Family family, bool a_runs_across, bool w_runs_a
     return nullptr;
   }
   if (family == Family::kInt8) {
-    return "two 4-bit operands must both be packed";
+    return "integer operands must both be packed";
   }
   return (flow == Flow::kStreamA ? a_runs_across : w_runs_across)
              ? "the streamed operand's memory does not run along the sum"

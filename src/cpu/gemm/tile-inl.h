@@ -36,7 +36,7 @@ struct TileOperands {
   Ahead* ahead;  // fetches a line for each word
 };
 
-enum class Scale : u8 { kNone, kByProduct, kByExponentSum };
+enum class Scale : u8 { kNone, kByProduct, kFromOrigin };
 
 template <class T>
 HWY_INLINE const T* at(const std::byte* panel, Index offset) {
@@ -47,11 +47,11 @@ HWY_INLINE const T* at(const std::byte* panel, Index offset) {
 template <class F, class Rows, Index kRows, Index kPanels>
 class Sums {
  public:
-  HWY_INLINE Sums(const std::byte* a, const std::byte* w, Index panel_bytes, [[maybe_unused]] Index correction)
+  HWY_INLINE Sums(const std::byte* a, const std::byte* w, Index panel_bytes, [[maybe_unused]] Index starts)
       : a_(a), w_(w), panel_bytes_(panel_bytes) {
     for_each([&](Index r, Index p) HWY_ATTR {
       if constexpr (hwy::IsSame<F, Int8Family>()) {
-        sums_[r][p] = hn::Load(kI32, at<std::int32_t>(w, p * panel_bytes + correction));
+        sums_[r][p] = hn::Load(kI32, at<std::int32_t>(w, p * panel_bytes + starts));
       } else {
         sums_[r][p] = hn::Zero(kF32);
       }
@@ -69,6 +69,11 @@ class Sums {
     }
   }
 
+  HWY_INLINE void start_from(const std::byte* origins) {
+    for_each([&](Index r, Index p)
+                 HWY_ATTR { sums_[r][p] = hn::Add(sums_[r][p], hn::Set(kI32, at<std::int32_t>(origins, 0)[r])); });
+  }
+
   HWY_INLINE void add_word(Index word) {
     if constexpr (hwy::IsSame<Rows, PackedRows>()) {
       __builtin_prefetch(a_ + panel_bytes_ + word * kVectorBytes, 0, 2);
@@ -84,18 +89,21 @@ class Sums {
     });
   }
 
-  /// `total` plus one sum, times the rows' `a_scales` and the panel's scales at offset `w_scales`.
+  /// `total` plus one sum, times the rows' `a_scales`, or above their origins, and the panel's scales at offset
+  /// `w_scales`.
   template <Scale kScale>
   [[nodiscard]] HWY_INLINE F32s added_to(F32s total, Index r, Index p, const std::byte* a_scales,
                                          Index w_scales) const {
-    const F32s sum = F::to_float(sums_[r][p]);
     if constexpr (kScale == Scale::kNone) {
-      return hn::Add(sum, total);
+      return hn::Add(F::to_float(sums_[r][p]), total);
     } else {
       const F32s a = hn::Set(kF32, at<float>(a_scales, 0)[r]);
       const F32s w = hn::Load(kF32, at<float>(w_, p * panel_bytes_ + w_scales));
-      const U32s exponents = hn::Add(hn::BitCast(kU32, a), hn::Sub(hn::BitCast(kU32, w), hn::Set(kU32, 127U << 23)));
-      return hn::MulAdd(sum, kScale == Scale::kByExponentSum ? hn::BitCast(kF32, exponents) : hn::Mul(a, w), total);
+      if constexpr (kScale == Scale::kFromOrigin) {
+        return hn::MulAdd(F::above(a, sums_[r][p]), w, total);
+      } else {
+        return hn::MulAdd(F::to_float(sums_[r][p]), hn::Mul(a, w), total);
+      }
     }
   }
 
@@ -109,7 +117,7 @@ class Sums {
 /// For a tile whose sums are scaled once or never, and so can fill the registers.
 template <class F, class Rows, Index kRows, Index kPanels, Scale kScale>
 HWY_INLINE void add_whole(const TileOperands& tile, const PanelLayout& layout, const float* before, float* out) {
-  Sums<F, Rows, kRows, kPanels> sums(tile.a, tile.w, layout.bytes, layout.total_correction);
+  Sums<F, Rows, kRows, kPanels> sums(tile.a, tile.w, layout.bytes, layout.total_start);
   Ahead ahead = *tile.ahead;
   // So few rows are bound by memory. One copy of the inner loop serves all cases, as GCC spills between two.
   constexpr Index kWordsPerStep = Ahead::kLinesPerStep / (kRows < kTileRows ? 2 : 1);
@@ -146,7 +154,12 @@ HWY_INLINE void add_periods(const TileOperands& tile, const PanelLayout& layout,
     F32s totals[kRows][kPanels];
     Half::for_each([&](Index r, Index p) HWY_ATTR { totals[r][p] = hn::Zero(kF32); });
     for (Index word = 0, period = 0; word < tile.words; period += kVectorBytes) {
-      Half sums(tile.a + first * Rows::kRowStep, tile.w, layout.bytes, layout.corrections + period);
+      Half sums(tile.a + first * Rows::kRowStep, tile.w, layout.bytes, layout.starts + period);
+      const std::byte* a_scales = tile.a_scales + first * 4 + period;
+      if constexpr (kScale == Scale::kFromOrigin) {
+        a_scales += layout.starts - layout.scales;
+        sums.start_from(a_scales);
+      }
       const Index end = word + layout.period_words;
       do {  // a period is at least 16 elements, which are a multiple of 4 words
 #pragma GCC unroll 4
@@ -155,8 +168,7 @@ HWY_INLINE void add_periods(const TileOperands& tile, const PanelLayout& layout,
         }
       } while (word < end);
       Half::for_each([&](Index r, Index p) HWY_ATTR {
-        totals[r][p] = sums.template added_to<kScale>(totals[r][p], r, p, tile.a_scales + first * 4 + period,
-                                                      layout.scales + period);
+        totals[r][p] = sums.template added_to<kScale>(totals[r][p], r, p, a_scales, layout.scales + period);
       });
     }
     Half::for_each([&](Index r, Index p) HWY_ATTR {
@@ -182,8 +194,8 @@ HWY_NOINLINE void multiply_tile(const TileOperands& tile, const PanelLayout& lay
     }
     if (scales == PanelScales::kFolded) {
       add_whole<F, Rows, kRows, kPanels, Scale::kByProduct>(tile, layout, before, out);
-    } else if (scales == PanelScales::kPowersOfTwo) {
-      add_periods<F, Rows, kRows, kPanels, Scale::kByExponentSum>(tile, layout, before, out);
+    } else if (tile.a_kind != PanelScales::kAny) {
+      add_periods<F, Rows, kRows, kPanels, Scale::kFromOrigin>(tile, layout, before, out);
     } else {
       add_periods<F, Rows, kRows, kPanels, Scale::kByProduct>(tile, layout, before, out);
     }

@@ -1,4 +1,4 @@
-"""`nybble.linear(x, q)` for bfloat16 tokens and packed weights, against ggml and against reading the bytes."""
+"""`nybble.linear(x, q)` for bfloat16 or mxint8 tokens and packed weights, against ggml and against reading the bytes."""
 
 import functools
 import sys
@@ -13,9 +13,9 @@ import nybble
 OUT_OF_CACHE = 256 << 20
 
 
-def multiply_each(x: torch.Tensor, weights: Sequence[nybble.QuantizedTensor]) -> None:
+def multiply_each(x: torch.Tensor, weights: Sequence[nybble.QuantizedTensor], rounded: bool = False) -> None:
     for q in weights:
-        nybble.linear(x, q)
+        nybble.linear(nybble.quantize(x, "mxint8") if rounded else x, q)
 
 
 def measure(scheme: str, shape: tuple[int, int], token_counts: Sequence[int], cached: bool) -> list[list[str]]:
@@ -28,14 +28,16 @@ def measure(scheme: str, shape: tuple[int, int], token_counts: Sequence[int], ca
     same_bytes = nybble.quantize(torch.zeros(1, copies * q.nbytes // 64 * 64), "fp8").data.view(torch.float32)
     rows = []
     for tokens in token_counts:
-        x, used = torch.randn(tokens, shape[1]).bfloat16(), len(ours) if tokens < 64 else 2
+        x, used = torch.randn(tokens, shape[1]).bfloat16(), len(ours) if tokens < 100 else 2
         times = race(
             {"nybble": functools.partial(multiply_each, x, ours[:used]), "read": lambda: nybble.amax(same_bytes)}
+            | ({"int8": functools.partial(multiply_each, x, ours[:used], True)} if forms else {})
             | {f"ggml {i}": ggml.product(x, matrices[:used]) for i, matrices in enumerate(theirs)},
             seconds=0.1,
             rounds=5,
         )
         ours_seconds, read_seconds = times.pop("nybble"), times.pop("read")
+        int8_seconds = times.pop("int8", None)
         rate = used * w.numel() / ours_seconds / 1e9
         rows.append(
             [
@@ -45,6 +47,8 @@ def measure(scheme: str, shape: tuple[int, int], token_counts: Sequence[int], ca
                 f"{rate:.0f} G weights/s" if tokens == 1 else f"{2 * tokens * rate:.0f} GFLOP/s",
                 f"{read_seconds / ours_seconds:.0%}" if tokens == 1 and not cached else "",
                 f"{min(times.values()) / ours_seconds:.2f}x" if times else "",
+                f"{2 * tokens * rate * ours_seconds / int8_seconds:.0f} GFLOP/s" if int8_seconds else "",
+                f"{min(times.values()) / int8_seconds:.2f}x" if int8_seconds else "",
             ]
         )
     return rows
@@ -57,7 +61,8 @@ def main() -> None:
         rows += measure(scheme, (5632, 2048), (1,), cached=False)
         for shape in [(4096, 4096), (512, 4096)] if "fp4" in scheme else []:
             rows += measure(scheme, shape, (1,), cached=True)
-    report("Packed weights, N x K", ["", "", "Tokens", "nybble", "Of reading the bytes", "Over ggml"], rows)
+    columns = ["", "", "Tokens", "nybble", "Of reading the bytes", "Over ggml", "With mxint8 tokens", "Over ggml"]
+    report("Packed weights, N x K", columns, rows)
 
 
 if __name__ == "__main__":

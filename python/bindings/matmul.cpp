@@ -52,8 +52,10 @@ class Arguments {
     transpose_a_ |= name == "transpose_a";
     transpose_b_ |= name == "transpose_b";
     options.backward |= name == "backward";
-    if (name == "alpha" || name == "beta") {
-      (name == "alpha" ? options.alpha : options.beta) = nb::cast<float>(value);
+    if (name == "alpha") {
+      options.alpha = nb::cast<float>(value);
+    } else if (name == "beta") {
+      options.beta = nb::cast<float>(value);
     } else if (name == "activation") {
       const Nonlinearity activation = nonlinearity_of(text(), false, {});
       options.activation = activation.activation;

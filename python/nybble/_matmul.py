@@ -22,7 +22,7 @@ def matmul(
     *,
     alpha: float | Array = 1,
     c: Array | None = None,
-    beta: float = 0,
+    beta: float | None = None,
     bias: Array | None = None,
     activation: str | Function | None = None,
     precision: str | None = None,
@@ -48,7 +48,7 @@ def matmul(
 
     Args:
         alpha: A number, or a tensor of one value or of N.
-        c: Broadcasts to the result, and may be `out`. It is not read if `beta` is 0.
+        c: Broadcasts to the result, and may be `out`. It needs a `beta`, and is not read if that is 0.
         bias: [N], or one row for each matrix of the batch or each group.
         activation: "relu", "gelu" (the erf form), "gelu_tanh", "silu", "quick_gelu", "squared_relu" or "sigmoid";
             or a `jit.function` of one argument.

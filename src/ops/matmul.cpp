@@ -24,7 +24,7 @@ class Matmul {
         request_{options.group_sizes.has_value(), out_scheme, options.solution},
         quantize_options_(quantize_options),
         call_{.alpha = options.alpha,
-              .beta = options.beta,
+              .beta = options.beta.value_or(0),
               .activation = options.activation,
               .formula =
                   options.function != nullptr ? &options.function->formula("matmul", 1, options.backward) : nullptr,
@@ -117,7 +117,7 @@ class Matmul {
       alphas = alphas.count() == 1 ? TensorView(alphas.data, alphas.dtype, {1}, alphas.device) : alphas;
       call_.alphas = matrix_of(*broadcast_to(alphas, {shapes_.cols}));
     }
-    if (options_.beta != 0) {
+    if (options_.beta.value_or(0) != 0) {
       c_ = as_matrices(*broadcast_to(readable(*options_.c, true), shapes_.result));
     }
     if (options_.bias) {

@@ -200,3 +200,10 @@ def test_converted_experts_compile_and_recompute(name, wrap):
 
     for _ in range(2):
         torch.testing.assert_close(run(twin, x, x, chosen), run(model, x, x, chosen))
+
+
+def test_a_converted_layer_cannot_be_excluded():
+    model = te.convert(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)))
+
+    with pytest.raises(ValueError, match="exclude names '1', which already follows"):
+        te.convert(model, exclude="1")

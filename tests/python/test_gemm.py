@@ -84,6 +84,59 @@ def test_pairs_of_fp4_operands_match_float64(target, names, spread):
     check(operand(VARIANTS[names[0]], 37, 1301, spread), operand(VARIANTS[names[1]], 85, 1301, spread))
 
 
+INTEGERS = [nybble.scheme("mxint8"), nybble.scheme("mxint8", block=(1, 128)), nybble.scheme("mxfp4")]
+
+
+@pytest.mark.parametrize("tokens", INTEGERS, ids=["mxint8", "mxint8_128", "mxfp4"])
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "nvfp4_2d", "nvfp4_rows", "mxint8"])
+def test_tokens_of_integers_match_float64(target, tokens, name):
+    for rows, lines, depth in [(1, 35, 1301), (5, 1, 256), (16, 17, 512), (23, 40, 5000), (47, 33, 777), (90, 50, 640)]:
+        check(operand(tokens, rows, depth), operand(VARIANTS[name], lines, depth), torch.randn(lines))
+
+
+@pytest.mark.parametrize("rows", [3, 100])
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "mxint8"])
+def test_the_largest_int8_sums_do_not_overflow(target, rows, name):
+    x = torch.full((20, 1024), 1.5)
+    x[:, :32] /= 4
+    for code, sign in itertools.product((127, 128), (1, -1)):
+        a = nybble.quantize(torch.ones(rows, 1024), "mxint8")
+        a.data.fill_(code)
+        check(a, nybble.quantize(sign * x, name))
+        check(nybble.quantize(sign * x, name), a)
+
+
+@pytest.mark.parametrize("rows", [3, 20, 100])
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
+def test_nans_and_zeros_among_integers_stay_in_their_lines(target, rows, name):
+    x = torch.randn(rows, 800)
+    x[0] = x[1, 64:600] = 0
+    x[2, 799] = math.nan
+    a, w = nybble.quantize(x, "mxint8"), nybble.quantize(torch.randn(20, 800), name)
+    w.scales[5, 0] = 255
+
+    y = nybble.linear(a, w)
+
+    assert (y.isnan() == ((torch.arange(rows) == 2)[:, None] | (torch.arange(20) == 5))).all()
+    assert_product(y[:2, :5], values_of(a)[:2], values_of(w)[:5])
+
+
+@pytest.mark.parametrize("rows", [3, 20])
+@pytest.mark.parametrize("sizes", [(1e-37, 1e30), (1e37, 1e-37), (1e-20, 1e-18), (1e20, 1e15), (1e-25, 1e37)])
+@pytest.mark.cpu_only
+def test_extreme_scales_of_integer_tokens(target, rows, sizes):
+    a, w = (torch.randn(rows, 300).mul(sizes[0]).clamp(-3e38, 3e38), torch.randn(9, 300) * sizes[1])
+
+    check(nybble.quantize(a, "mxint8"), nybble.quantize(w, "mxfp4"))
+
+
+def test_a_scale_of_zero_makes_zeros_of_any_codes(target):
+    q = nybble.quantize(torch.randn(20, 256), VARIANTS["fp4_block_f32"])
+    q.scales.fill_(1)[:, 0] = 0
+
+    check(q, q)
+
+
 def test_the_largest_folded_integers_do_not_overflow(target):
     for doublings in (2, 3, 4):
         x = torch.full((16, 1024), 6.0)
@@ -95,7 +148,7 @@ def test_the_largest_folded_integers_do_not_overflow(target):
 @pytest.mark.parametrize("name", ["mxfp4", "mxfp8", "nvfp4_rows"])
 @pytest.mark.cpu_only
 def test_a_row_does_not_depend_on_the_rows_beside_it(target, name):
-    x = torch.randn(16, 3000)
+    x = torch.randn(80, 3000)
     w = nybble.quantize(torch.randn(48, 3000), VARIANTS[name])
     alone = nybble.linear(nybble.quantize(x, VARIANTS[name]), w)
     x[1, ::100] *= 1000  # too wide a spread for this panel's scales to be folded
@@ -104,7 +157,7 @@ def test_a_row_does_not_depend_on_the_rows_beside_it(target, name):
 
 
 @pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16, "fp8_row", "mxfp8", "mxfp4", "nvfp4"])
-@pytest.mark.parametrize("shape", [(300, 500, 1100), (2200, 20, 130), (3, 900, 700)])
+@pytest.mark.parametrize("shape", [(300, 500, 1100), (2200, 20, 130), (3, 900, 700), (37, 300, 700)])
 @pytest.mark.cpu_only
 def test_threads_change_no_bit(target, kind, shape):
     a, w = operand(kind, shape[0], shape[2]), operand(kind, shape[1], shape[2])

@@ -290,6 +290,7 @@ def ones(*shape):
         (lambda: {"a": ones(2, 2, 4), "b": ones(3, 4, 3)}, "do not broadcast"),
         (lambda: {"a": ones()}, r"a has shape \[\]"),
         (lambda: {"beta": 1.0}, "beta is 1, but there is no c"),
+        (lambda: {"c": ones(2, 3)}, "c is given, but beta is not"),
         (lambda: {"beta": "1", "c": ones(2, 3)}, "beta is a str"),
         (lambda: {"c": ones(3, 3), "beta": 1}, "c has shape"),
         (lambda: {"alpha": ones(2)}, "alpha has shape"),

@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 import nybble
 import nybble.pytorch as te
-from nybble.pytorch.packed import join_gate, matrices, split_gate
+from nybble.pytorch.packed import join_gate, matrices, round_inputs, split_gate
 
 SIZES = {"hidden_size": 64, "intermediate_size": 48, "num_local_experts": 4, "experts_implementation": "eager"}
 LAYERS = {
@@ -148,6 +148,16 @@ def test_bfloat16_gradients_are_as_close_as_their_type_allows(kind, tokens):
     if tokens:
         plain(x, *routing).sum().backward()
         assert (narrow.grad - x.grad).norm() < 2**-6 * x.grad.norm()
+
+
+def test_inputs_can_be_rounded_to_another_scheme_afterwards():
+    q, x = nybble.quantize(torch.randn(40, 256), "nvfp4"), torch.randn(5, 256)
+    layer = te.pack(nn.Linear(256, 40, bias=False), weight=te.PackedWeight(q, "nvfp4", torch.tensor(0.01)))
+
+    round_inputs(layer, nybble.scheme("mxint8"))
+
+    torch.testing.assert_close(layer(x), nybble.quantize(x, "mxint8").dequantize() @ q.dequantize().T)
+    assert "weight_input_scale" not in layer.state_dict()
 
 
 def test_torch_autocast_chooses_the_output_type():

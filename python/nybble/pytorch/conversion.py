@@ -153,7 +153,11 @@ def convert(model: ModuleT, *, include: Patterns = (), exclude: Patterns = ()) -
     """
     check_type("model", model, nn.Module)
     sensitive = _sensitive_layers(model)
-    skipped = (sensitive.keys() - _matching("include", include, model)) | _matching("exclude", exclude, model)
+    excluded = _matching("exclude", exclude, model)
+    for name, module in model.named_modules():
+        if module in excluded and isinstance(module, QuantizingModule):
+            raise ArgumentError(f"convert: exclude names {name!r}, which already follows te.autocast")
+    skipped = (sensitive.keys() - _matching("include", include, model)) | excluded
     for module in model.modules():
         if module not in skipped and not isinstance(module, QuantizingModule):
             mixin = _mixin(module, sensitive.get(module))

@@ -41,6 +41,7 @@ from nybble.pytorch.linear import Linear
 from nybble.pytorch.module import QuantizingModule
 from nybble.pytorch.normalize import normalize
 from nybble.pytorch.packed_weight import PARTS, PackedWeight
+from nybble.schemes import Scheme
 from nybble.tensor import QuantizedTensor
 
 Tensor = torch.Tensor
@@ -337,6 +338,18 @@ def packed_weights(module: nn.Module) -> dict[str, PackedWeight]:
         values = dataclasses.replace(about.wrap(*parts), dtype=dtype)
         found[name] = PackedWeight(values, about.activations, input_scale, about.input_form)
     return found
+
+
+def round_inputs(model: nn.Module, scheme: Scheme) -> None:
+    """Makes every packed product of a model round its input to `scheme`, in place of what it did."""
+    for layer in model.modules():
+        if isinstance(layer, Packed) and not isinstance(layer, PackedEmbedding):
+            for name, (key, names) in layer._packed.items():
+                about = dataclasses.replace(described(key), activations=scheme, input_form="multiplier")
+                layer._packed[name] = about.key(), names
+                setattr(layer, f"{name}_input_scale", None)
+            if isinstance(layer, PackedRouter):
+                vars(layer)["weight"].key = layer._packed["weight"][0]
 
 
 def untie(model: Any) -> None:

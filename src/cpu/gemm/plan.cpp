@@ -148,7 +148,7 @@ bool has_integer_dots(const tuning::GemmProblem& problem, const KernelTraits& tr
 Index block_length(const GemmInput& x) { return x.q ? x.q->scheme.block.along : Block::kWhole; }
 
 void place_scales(GemmInput& x, Family family, ScaleRange range) {
-  x.power_of_two_scales = range.powers_of_two;
+  x.power_of_two_scales = range.powers_of_two || block_length(x) == Block::kWhole;
   if (family == Family::kFloat32) {
     x.in_values = Scaling::kAll;
   } else if (x.q && block_length(x) != Block::kWhole) {

@@ -37,7 +37,7 @@ struct GemmInput {
   // The plan's choices. Scales that are in neither place multiply whole lines, in the epilogue.
   Scaling in_values = Scaling::kNone;
   bool on_partial_sums = false;
-  bool power_of_two_scales = false;
+  bool power_of_two_scales = false;  ///< of those on partial sums
 
   /// Whether neighbours in memory belong to neighbouring lines.
   [[nodiscard]] bool runs_across_lines() const {

@@ -77,8 +77,11 @@ void check_inputs(const Context& ctx, const MatmulOptions& options, const Matmul
     if (!broadcast_to(*options.c, shapes.result)) {
       throw ShapeError("matmul: c has shape ", options.c->shape, ", which does not broadcast to ", shapes.result);
     }
-  } else if (options.beta != 0) {
-    throw ValueError("matmul: beta is ", options.beta, ", but there is no c");
+    if (!options.beta) {
+      throw ValueError("matmul: c is given, but beta is not; beta=1 adds c to the product");
+    }
+  } else if (const float beta = options.beta.value_or(0); beta != 0) {
+    throw ValueError("matmul: beta is ", beta, ", but there is no c");
   }
   check_tensor(ctx, "bias", options.bias, {shapes.cols}, with_last(shapes.batch, 0, {shapes.cols}));
   const bool has_activation = options.activation != Activation::kIdentity;

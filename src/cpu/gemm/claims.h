@@ -17,10 +17,13 @@ class Claims {
   /// Calls `body(index)` until none is left. Other workers may still be busy then.
   template <class Body>
   void take(Index worker, const Body& body) {
-    Index done = 0;
-    for (; workers_ == 1 && done < count_; ++done) {
-      body(done);
+    if (workers_ == 1) {
+      for (Index i = 0; i < count_; ++i) {
+        body(i);
+      }
+      return;
     }
+    Index done = 0;
     for (Index turn = 0; turn < std::ssize(taken_); ++turn) {
       const Index owner = (worker + turn) % workers_;
       const Index first = count_ * owner / workers_;
@@ -35,7 +38,7 @@ class Claims {
 
   /// Until every item is done. It waits only for workers that are running, since `take` has left nothing to claim.
   void wait() const {
-    for (int spins = 0; done_ < count_; ++spins) {
+    for (int spins = 0; workers_ > 1 && done_ < count_; ++spins) {
       if (spins > 20000) {
         std::this_thread::yield();
       }

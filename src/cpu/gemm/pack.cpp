@@ -344,17 +344,24 @@ void pack(const GemmInput& x, Side side, int part, Region region, const PanelLay
 }
 
 template <class T>
-void stage_as(const GemmInput& x, int part, Region region, std::byte* staged) {
+void stage_as(const GemmInput& x, int part, Region region, const PanelLayout& layout, std::byte* staged) {
   constexpr Index kWidth = kWordsPerPanel * 4 / sizeof(T);
-  stage(x, part, region, pointer_cast<T>(staged), kWidth);
+  const Index width = round_up(layout.words(region.cols) * 4 / static_cast<Index>(sizeof(T)), kChunk);
+  if (!x.q && 2 * width <= kWidth) {  // the padding would take longer than the values
+    for (Index row = 0; row < region.rows; ++row) {
+      stage(x, part, {region.row + row, region.col, 1, region.cols}, pointer_cast<T>(staged) + row * kWidth, width);
+    }
+  } else {
+    stage(x, part, region, pointer_cast<T>(staged), kWidth);
+  }
   zero_rows(pointer_cast<T>(staged), region.rows, kLanes, kWidth);
 }
 
 void stage_lines(const GemmInput& x, int part, Region region, const PanelLayout& layout, std::byte* staged) {
   if (layout.family == Family::kFloat32) {
-    stage_as<float>(x, part, region, staged);
+    stage_as<float>(x, part, region, layout, staged);
   } else if constexpr (kHasDotProducts) {
-    stage_as<BFloat16>(x, part, region, staged);
+    stage_as<BFloat16>(x, part, region, layout, staged);
   }
   if (layout.period != 0) {
     pack_scales(x, region, layout.period, pointer_cast<float>(staged + staged_scales(kLanes)));

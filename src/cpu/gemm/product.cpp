@@ -150,7 +150,7 @@ void CpuProduct::run(std::byte* scratch) const {
     const Index lines = std::min(block_lines_, packed().rows - first);
     Claims pieces(plan_.is_dot ? lines : ceil_div(lines, piece_lines()) * depths_, schedule_.threads);
     Claims tasks(strips_ * schedule_.runs, schedule_.threads);
-    parallel_for(schedule_.threads, schedule_.threads, [&](Index worker, int thread) {
+    const auto work = [&](Index worker, int thread) {
       pieces.take(worker, [&](Index index) { pack_piece(first, lines, index, scratch); });
       pieces.wait();
       tasks.take(worker, [&](Index index) {
@@ -165,7 +165,9 @@ void CpuProduct::run(std::byte* scratch) const {
           run_task(task);
         }
       });
-    });
+    };
+    // Even a serial loop's fence would be much of a tiny job.
+    schedule_.threads == 1 ? work(0, 0) : parallel_for(schedule_.threads, schedule_.threads, work);
   }
   if (job_->bias_grad != nullptr) {
     add_column_sums(column_sums);

@@ -29,7 +29,7 @@ class CpuProduct {
   /// What a job with this plan reads first of its large operand.
   [[nodiscard]] Ahead first_read(const GemmJob& job) const;
 
-  /// Never throws.
+  /// Never throws. The caller holds the default float mode.
   void run(std::byte* scratch) const;
 
  private:

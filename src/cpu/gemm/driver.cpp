@@ -168,7 +168,8 @@ void check_gemm_solution(const Context& /*ctx*/, const tuning::GemmProblem& prob
   const bool is_own_order = schedule.order == ForcedOrder::kNone;
   if (schedule.flow == Flow::kDot) {
     const bool fits = is_own_order && (problem.groups != 0 ? 0 : problem.m) <= dot_rows;
-    reason = fits ? nullptr : "it is for a few rows of a, and a quantized b whose blocks and memory run along the sum";
+    reason =
+        fits ? nullptr : "it is for a few rows of a, and a b that is not cut into parts, nor quantized across the sum";
   } else if (schedule.flow && is_own_order && problem.m <= dot_rows) {
     reason = "so few rows sum in the order of 'dot'; add family=panels to force another";
   }

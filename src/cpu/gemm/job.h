@@ -116,10 +116,14 @@ constexpr Index token_bytes(Index depth) { return 4 * round_up(depth, 128) + 192
 inline constexpr Index kDotLookahead = 10240;  ///< bytes, which cover the latency of memory at full speed
 inline constexpr Index kDotScales = 2048;
 inline constexpr Index kTokensPerDotJob = 16;
-/// For two decoded lines, or `kDotScales` scales.
-constexpr Index dot_scratch_bytes(Index depth) { return 2 * token_bytes(depth) + 4 * kDotScales; }
+inline constexpr Index kPlainDotLines = 4;
+/// For a few decoded lines, `kDotScales` scales, or 16 sums of each token for each of a strip's `lines`.
+inline Index dot_scratch_bytes(const GemmInput& w, Index lines) {
+  return w.runs_across_lines() ? 64 * kMostPlainDotRows * lines
+                               : kPlainDotLines * token_bytes(w.depth) + 4 * kDotScales;
+}
 
-/// The product of a few tokens and up to a vector's worth of `w`'s lines, to the whole depth.
+/// The product of a few tokens and some of `w`'s lines, to the whole depth: up to a vector's worth, unless it is plain.
 struct DotJob {
   const std::byte* tokens;  ///< from `OrderToken`
   Index token_count;
@@ -128,7 +132,7 @@ struct DotJob {
   Index lines;
   Family family;
   std::byte* scratch;
-  float* sums;  ///< a vector for each token
+  float* sums;  ///< a vector for each token, and `kMostPlainDotRows` vectors later those of the next lines
 };
 
 using OrderToken = void(const GemmInput& a, Index row, const GemmInput& w, Family family, std::byte* token);
@@ -155,6 +159,7 @@ DotKernels integer_dot_kernels();
 inline DotKernels dot_kernels(Family family) {
   return family == Family::kInt8 ? integer_dot_kernels() : float_dot_kernels();
 }
+MultiplyDots* multiply_plain_dots_kernel();
 FinishTile* finish_tile_kernel();
 FinishSquares* finish_squares_kernel();
 ReadVector* read_vector_kernel();

@@ -179,7 +179,14 @@ ScaleRange range_of_rows(const Matrix& x) {
 }
 
 GemmPlan plan_dots(GemmInput& a, GemmInput& w, GemmPlan plan, const KernelTraits& traits) {
-  const QuantizedMatrix& q = *w.q;  // NOLINT(bugprone-unchecked-optional-access)
+  plan.is_dot = true;
+  plan.panel_depth = a.depth;
+  if (!w.q) {
+    plan.family = Family::kFloat32;
+    a.in_values = w.in_values = Scaling::kAll;
+    return plan;
+  }
+  const QuantizedMatrix& q = *w.q;
   const ScaleRange a_range = a.q ? range_of(a) : range_of_rows(a.plain);
   // Block scales meet float32 partial sums alone, unless `a` owes a factor too. Reading them all would take long.
   const bool a_owes = a.q && (block_length(a) == Block::kWhole || a.q->globals != nullptr);
@@ -187,8 +194,6 @@ GemmPlan plan_dots(GemmInput& a, GemmInput& w, GemmPlan plan, const KernelTraits
   const bool moderate = is_moderate(a_range, meets_no_scale ? ScaleRange{} : range_of(w));
   const bool has_lookup = moderate && (q.is_packed() || traits.has_bfloat16);
 
-  plan.is_dot = true;
-  plan.panel_depth = a.depth;
   if (moderate && has_integer_dots(problem_of(a, w), traits)) {
     return plan;
   }
@@ -223,10 +228,14 @@ GemmInput::GemmInput(const GemmOperand& x, const GemmCall& call)
 
 Index most_dot_rows(const tuning::GemmProblem& problem, const KernelTraits& traits) {
   constexpr Index kShortestSum = 64;
-  const bool fits = problem.k >= kShortestSum && problem.b.scheme && problem.b.transposed &&
-                    problem.b.blocks_follow_sum && !(problem.a.scheme && problem.a.transposed) &&
-                    numerics::part_count(problem.precision) == 1;
-  if (!fits) {
+  if (problem.k < kShortestSum || (problem.a.scheme && problem.a.transposed) ||
+      numerics::part_count(problem.precision) != 1) {
+    return -1;
+  }
+  if (!problem.b.scheme) {
+    return problem.precision == Precision::kFloat32 ? kMostPlainDotRows : -1;
+  }
+  if (!problem.b.transposed || !problem.b.blocks_follow_sum) {
     return -1;
   }
   return has_integer_dots(problem, traits) ? kMostIntegerDotRows : kMostFloatDotRows;

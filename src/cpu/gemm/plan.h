@@ -12,6 +12,8 @@ constexpr Index elements_per_word(Family family) { return Index{1} << static_cas
 
 inline constexpr Index kWordsPerPanel = 128;  // at most, so that a register tile's panels fit in L1
 
+inline constexpr Index kMostPlainDotRows = 4;
+
 /// What the active target can do.
 struct KernelTraits {
   Index lanes;      ///< and so rows in a packed panel

@@ -66,10 +66,11 @@ struct CpuProduct::Task {
     bias = floats(cols);
     alphas = floats(cols);
     part_bytes = blocked ? product.strip_lines_ / lanes * product.layout_.bytes
-                         : (product.plan_.is_dot ? dot_scratch_bytes(product.a_.depth) : kStagedBytes);
+                         : (product.plan_.is_dot ? dot_scratch_bytes(product.w_, cols) : kStagedBytes);
     strip = take(product.other().parts * part_bytes);
     const bool one_pass = product.depths_ * product.plan_.terms.count == 1;
-    sums = floats(product.run_lines_ * (blocked ? (one_pass ? 0 : product.strip_lines_) : lanes));
+    const Index unblocked = std::max(product.run_lines_ * lanes, product.plan_.is_dot ? kMostPlainDotRows * cols : 0);
+    sums = floats(blocked ? (one_pass ? 0 : product.run_lines_ * product.strip_lines_) : unblocked);
     if (product.quantizer_ != nullptr) {
       const Index band = blocked ? std::min(rows, product.schedule_.band) : rows;
       finished = {take(4 * band * cols), DType::kFloat32, band, cols, cols, 1};
@@ -206,7 +207,7 @@ void CpuProduct::run_task(Task& task) const {
   }
 
   if (plan_.is_dot) {
-    multiply_dots(task);
+    w_.q ? multiply_dots(task) : multiply_plain_dots(task);
   } else if (schedule_.flow == Flow::kBlocked) {
     multiply_blocked(task);
   } else {
@@ -343,6 +344,15 @@ void CpuProduct::multiply_dots(const Task& task) const {
       finish(task.sums, Side::kA, {row, line, rows, count}, epilogue);
     }
   }
+  quantize(task, 0, region.rows);
+}
+
+void CpuProduct::multiply_plain_dots(const Task& task) const {
+  const Region region = task.region;
+  multiply_plain_dots_kernel()(
+      {task.panels, region.rows, w_, region.col, region.cols, plan_.family, task.strip, task.sums});
+  finish_tile_kernel()(task.sums, kMostPlainDotRows * traits_.lanes, {0, 0, region.rows, region.cols},
+                       epilogue_at(task, 0));
   quantize(task, 0, region.rows);
 }
 

@@ -48,6 +48,7 @@ class CpuProduct {
   void multiply_streamed(const Task& task) const;
   [[nodiscard]] Epilogue epilogue_at(const Task& task, Index row) const;
   void multiply_dots(const Task& task) const;
+  void multiply_plain_dots(const Task& task) const;
   void push_outputs(AheadQueue& ahead, Region region) const;
   [[nodiscard]] AheadQueue ahead_of_band(Region region, Index depth, Index row) const;
   void quantize(const Task& task, Index row, Index rows) const;

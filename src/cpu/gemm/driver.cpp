@@ -25,6 +25,7 @@ class Division {
 
   static int most_threads(const Context& ctx) { return threads_for(ctx, 1e18); }
 
+  [[nodiscard]] double cycles() const { return total_; }
   [[nodiscard]] int threads() const { return threads_; }
   /// A job of one thread must be small enough that the others do not wait long for the last.
   [[nodiscard]] int threads_of(const GemmJob& job) const {
@@ -80,9 +81,11 @@ void run_many(const Context& ctx, const GemmCall& call, const Schedule& wish, co
 
   const auto plan = [&](Index i) -> const CpuProduct& { return *plans[plan_of[i]]; };  // NOLINT(*-optional-access)
   const Index count = std::ssize(jobs);
+  Interruption interruption(division.cycles());
   Index shared = 0;
   for (; shared < count && division.threads_of(*jobs[shared].second) > 1; ++shared) {
-    CpuProduct(plan(shared), *jobs[shared].second).run(Scratch(ctx, 1, plan(shared).scratch_bytes()).of(0));
+    CpuProduct(plan(shared), *jobs[shared].second)
+        .run(Scratch(ctx, 1, plan(shared).scratch_bytes()).of(0), interruption);
   }
   Index bytes = 0;
   for (Index i = shared; i < count; ++i) {
@@ -91,8 +94,9 @@ void run_many(const Context& ctx, const GemmCall& call, const Schedule& wish, co
   const Scratch scratch(ctx, division.threads(), bytes);
   for_each_with_next(division.threads(), shared, count, [&](Index i, Index next, int thread) {
     const Ahead following = next < count ? plan(next).first_read(*jobs[next].second) : Ahead{};
-    CpuProduct(plan(i), *jobs[i].second, following).run(scratch.of(thread));
+    CpuProduct(plan(i), *jobs[i].second, following).run(scratch.of(thread), interruption);
   });
+  interruption.rethrow();
 }
 
 }  // namespace
@@ -123,7 +127,9 @@ void gemm(const Context& ctx, const GemmCall& call, const Solution* solution, bo
     run_many(ctx, call, wish, quantizer);
   } else if (work_of(call.jobs[0], call) != 0) {
     const CpuProduct product(call, call.jobs[0], wish, Division(ctx, call, wish).threads(), quantizer);
-    product.run(Scratch(ctx, 1, product.scratch_bytes()).of(0));
+    Interruption interruption(work_of(call.jobs[0], call));
+    product.run(Scratch(ctx, 1, product.scratch_bytes()).of(0), interruption);
+    interruption.rethrow();
   }
 }
 
@@ -170,7 +176,7 @@ void check_gemm_solution(const Context& /*ctx*/, const tuning::GemmProblem& prob
     const bool fits = is_own_order && (problem.groups != 0 ? 0 : problem.m) <= dot_rows;
     reason =
         fits ? nullptr : "it is for a few rows of a, and a b that is not cut into parts, nor quantized across the sum";
-  } else if (schedule.flow && is_own_order && problem.m <= dot_rows) {
+  } else if (is_forced && schedule.flow && is_own_order && problem.m <= dot_rows) {
     reason = "so few rows sum in the order of 'dot'; add family=panels to force another";
   }
   if (!is_own_order && !is_forced) {

@@ -145,9 +145,9 @@ Index CpuProduct::panel_offset(Index depth, int part) const {
   return (depth * packed().parts + part) * (block_lines_ / traits_.lanes) * layout_.bytes;
 }
 
-void CpuProduct::run(std::byte* scratch) const {
+void CpuProduct::run(std::byte* scratch, Interruption& interruption) const {
   auto* column_sums = static_cast<float*>(static_cast<void*>(scratch + packed_bytes_));
-  for (Index first = 0; first < packed().rows; first += block_lines_) {
+  for (Index first = 0; first < packed().rows && !interruption.is_requested(); first += block_lines_) {
     const Index lines = std::min(block_lines_, packed().rows - first);
     Claims pieces(plan_.is_dot ? lines : ceil_div(lines, piece_lines()) * depths_, schedule_.threads);
     Claims tasks(strips_ * schedule_.runs, schedule_.threads);
@@ -162,7 +162,7 @@ void CpuProduct::run(std::byte* scratch) const {
                                   : Region{first + top, left, bottom - top, right - left};
         task.panels = scratch + top / traits_.lanes * layout_.bytes;
         task.column_sums = job_->bias_grad != nullptr ? column_sums : nullptr;
-        if (top < bottom && left < right) {
+        if (top < bottom && left < right && !interruption.is_requested()) {
           run_task(task);
         }
       });

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/gemm/schedule.h"
+#include "cpu/interruption.h"
 #include "cpu/quantize/tile_quantizer.h"
 
 namespace nybble::cpu {
@@ -29,8 +30,8 @@ class CpuProduct {
   /// What a job with this plan reads first of its large operand.
   [[nodiscard]] Ahead first_read(const GemmJob& job) const;
 
-  /// Never throws. The caller holds the default float mode.
-  void run(std::byte* scratch) const;
+  /// Never throws, and ends early if `interruption` is requested. The caller holds the default float mode.
+  void run(std::byte* scratch, Interruption& interruption) const;
 
  private:
   struct Task;

@@ -115,8 +115,8 @@ void order_token_for(const GemmInput& a, Index row, std::byte* out) {
   }
 }
 
-void order_token(const GemmInput& a, Index row, const GemmInput& w, Family family, std::byte* token) {
-  with_step(w, family, [&]<class S>(S) HWY_ATTR { order_token_for<S>(a, row, token); });
+void order_token(const GemmInput& a, Index row, const GemmInput& w, Family family, std::byte* tokens) {
+  with_step(w, family, [&]<class S>(S) HWY_ATTR { order_token_for<S>(a, row, tokens + row * token_bytes(a.depth)); });
 }
 
 template <class S, Index kTokens>

@@ -30,6 +30,7 @@ struct Run {
   static constexpr Index kStart = kVectors * kLanes;
   static constexpr Index kOrigin = kStart + kLanes;
   static constexpr Index kTokenWords = kOrigin + kLanes;
+  static constexpr Index kStepWords = kPerStep * kTokenWords;
 };
 
 /// Vector `i` gets the words whose index is `i` modulo `kCount`.
@@ -50,14 +51,20 @@ HWY_INLINE void deinterleave(U32s* vectors) {
   }
 }
 
+/// The tokens of a job take turns, a step each, so that the kernel finds them at constant offsets.
 template <Index kBlock>
-void order_token_for(const QuantizedMatrix& q, Index row, u32* HWY_RESTRICT out) {
+void order_token_for(const QuantizedMatrix& q, Index row, std::byte* tokens) {
   using R = Run<kBlock>;
   HWY_ALIGN static constexpr u8 kEvenThenOdd[16] = {0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15};
   const U8s offset = hn::Set(kU8, Int8Family::kE2M1Offset);
   const u8* codes = q.codes_at(row, 0);
   const ScaleReader reader(q);
-  for (Index first = 0; first < round_up(q.cols, kStepElements); first += R::kElements, out += R::kTokenWords) {
+  const Index top = row / kTokensPerDotJob * kTokensPerDotJob;
+  const Index count = std::min(kTokensPerDotJob, q.rows - top);
+  u32* own = pointer_cast<u32>(tokens + top * token_bytes(q.cols)) + (row - top) * R::kStepWords;
+  for (Index first = 0; first < round_up(q.cols, kStepElements); first += R::kElements) {
+    u32* out =
+        own + first / kStepElements * count * R::kStepWords + first / R::kElements % R::kPerStep * R::kTokenWords;
     U32s integers[R::kVectors];
     for (Index i = 0; i < R::kVectors; ++i) {
       const Index col = first + i * kChunk;
@@ -83,9 +90,9 @@ void order_token_for(const QuantizedMatrix& q, Index row, u32* HWY_RESTRICT out)
   }
 }
 
-void order_token(const GemmInput& a, Index row, const GemmInput& w, Family /*family*/, std::byte* token) {
+void order_token(const GemmInput& a, Index row, const GemmInput& w, Family /*family*/, std::byte* tokens) {
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access)
-  (w.q->col_shift == 4 ? order_token_for<16> : order_token_for<32>)(*a.q, row, pointer_cast<u32>(token));
+  (w.q->col_shift == 4 ? order_token_for<16> : order_token_for<32>)(*a.q, row, tokens);
 }
 
 /// One step of `kRows` lines, in registers.
@@ -118,9 +125,9 @@ class Weights {
     }
   }
 
-  /// `sums[token * kLanes + row]` is the same of `before`, whose tokens are `before_step` apart, plus this step's.
+  /// `sums[token * kLanes + row]` is the same of `before`, plus this step's.
   template <Index kTokens>
-  HWY_INLINE void multiply(const u32* tokens, Index stride, const F32s* before, Index before_step, F32s* sums) const {
+  HWY_INLINE void multiply(const u32* tokens, const F32s* before, F32s* sums) const {
     const auto for_each = [](const auto& body) NYBBLE_LAMBDA {
 #pragma GCC unroll 8
       for (Index i = 0; i < kTokens * kRows; ++i) {
@@ -129,7 +136,8 @@ class Weights {
     };
 #pragma GCC unroll 2
     for (Index run = 0; run < R::kPerStep; ++run, tokens += R::kTokenWords) {
-      const auto load = [&](Index t, Index word) NYBBLE_LAMBDA { return hn::Load(kU32, tokens + t * stride + word); };
+      const auto load = [&](Index t, Index word)
+                            NYBBLE_LAMBDA { return hn::Load(kU32, tokens + t * R::kStepWords + word); };
       I32s partial[kTokens][kRows];
       for_each([&](Index t, Index r) NYBBLE_LAMBDA { partial[t][r] = hn::BitCast(kI32, load(t, R::kStart)); });
 #pragma GCC unroll 8
@@ -141,7 +149,7 @@ class Weights {
       F32s totals[kTokens][kRows];
       for_each([&](Index t, Index r) NYBBLE_LAMBDA {
         const F32s sum = Int8Family::above(hn::BitCast(kF32, load(t, R::kOrigin)), partial[t][r]);
-        totals[t][r] = hn::MulAdd(sum, scales_[r][run], run == 0 ? before[t * before_step + r] : sums[t * kLanes + r]);
+        totals[t][r] = hn::MulAdd(sum, scales_[r][run], run == 0 ? before[t * kLanes + r] : sums[t * kLanes + r]);
       });
       for_each([&](Index t, Index r) NYBBLE_LAMBDA { sums[t * kLanes + r] = totals[t][r]; });
     }
@@ -157,41 +165,48 @@ template <Index kBlock>
 HWY_NOINLINE void multiply_lines(const Lines& lines, Index first, Index count, const DotJob& job, F32s* sums) {
   using R = Run<kBlock>;
   constexpr Index kStepBytes = kStepElements / 2;
-  HWY_ALIGN static constexpr float kZeros[kRows * kLanes] = {};
-  const Index stride = token_bytes(job.w.depth) / 4;
+  HWY_ALIGN static constexpr float kZeros[kTokensAtOnce * kLanes * kLanes] = {};
+  const u8* first_codes[kLanes];
+  const float* first_scales[kLanes];
+  for (Index i = 0; i < round_up(count, kRows); ++i) {
+    first_codes[i] = lines.codes(first + std::min(i, count - 1));
+    first_scales[i] = lines.scales(first + std::min(i, count - 1));
+  }
   const Index token_count = job.token_count;
   const Index bytes = lines.bytes();
   const Index blocks = lines.blocks();
   const u8* ahead = lines.codes(first) + std::max(count * bytes, kDotLookahead);
   const u32* tokens = pointer_cast<const u32>(job.tokens);
   for (Index byte = 0, block = 0; byte < bytes;
-       byte += kStepBytes, block += R::kPerStep * kLanes, tokens += R::kPerStep * R::kTokenWords) {
+       byte += kStepBytes, block += R::kPerStep * kLanes, tokens += token_count * R::kStepWords) {
     for (Index i = 0; i < count; i += kRows) {
       Weights<kBlock> weights;
 #pragma GCC unroll 2
       for (Index r = 0; r < kRows; ++r) {
-        const Index line = first + std::min(i + r, count - 1);
-        const u8* codes = lines.codes(line) + byte;
-        const float* scales = lines.scales(line) + block;
-        HWY_LIKELY(byte + kStepBytes <= bytes)
-        ? weights.template read<true>(r, codes, bytes - byte, scales, blocks - block)
-        : weights.template read<false>(r, codes, bytes - byte, scales, blocks - block);
+        const u8* codes = first_codes[i + r] + byte;
+        const float* scales = first_scales[i + r] + block;
+        if (HWY_LIKELY(byte + kStepBytes <= bytes)) {
+          weights.template read<true>(r, codes, bytes - byte, scales, blocks - block);
+        } else {
+          weights.template read<false>(r, codes, bytes - byte, scales, blocks - block);
+        }
       }
 #pragma GCC unroll 8
       for (Index fetched = 0; fetched < kRows * kStepBytes; fetched += 64) {
         __builtin_prefetch(ahead + fetched, 0, 2);
       }
       ahead += kRows * std::min(kStepBytes, bytes - byte);
-      const F32s* before = byte == 0 ? pointer_cast<const F32s>(kZeros) : sums + i;
-      const Index before_step = byte == 0 ? 0 : kLanes;
+      const auto multiply = [&]<Index kTokens>(Index t) NYBBLE_LAMBDA {
+        F32s* own = sums + t * kLanes + i;
+        weights.template multiply<kTokens>(tokens + t * R::kStepWords,
+                                           byte == 0 ? pointer_cast<const F32s>(kZeros) : own, own);
+      };
       Index t = 0;
       for (; t + kTokensAtOnce <= token_count; t += kTokensAtOnce) {
-        weights.template multiply<kTokensAtOnce>(tokens + t * stride, stride, before + t * before_step, before_step,
-                                                 sums + t * kLanes + i);
+        multiply.template operator()<kTokensAtOnce>(t);
       }
       for (; t < token_count; ++t) {
-        weights.template multiply<1>(tokens + t * stride, stride, before + t * before_step, before_step,
-                                     sums + t * kLanes + i);
+        multiply.template operator()<1>(t);
       }
     }
   }

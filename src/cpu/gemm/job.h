@@ -135,7 +135,8 @@ struct DotJob {
   float* sums;  ///< a vector for each token, and `kMostPlainDotRows` vectors later those of the next lines
 };
 
-using OrderToken = void(const GemmInput& a, Index row, const GemmInput& w, Family family, std::byte* token);
+/// Puts one row among `tokens`, where each job's have `token_bytes` apiece.
+using OrderToken = void(const GemmInput& a, Index row, const GemmInput& w, Family family, std::byte* tokens);
 using MultiplyDots = void(const DotJob& job);
 struct DotKernels {
   OrderToken* order_token;

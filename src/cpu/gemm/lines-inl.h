@@ -8,6 +8,7 @@
 
 #include "cpu/gemm/job.h"
 #include "cpu/simd/decode-inl.h"
+#include "cpu/simd/pairs-inl.h"
 #include "cpu/simd/read-inl.h"
 
 HWY_BEFORE_NAMESPACE();

@@ -179,7 +179,7 @@ void CpuProduct::run(std::byte* scratch, Interruption& interruption) const {
 void CpuProduct::pack_piece(Index first, Index lines, Index index, std::byte* panels) const {
   const GemmInput& x = packed();
   if (plan_.is_dot) {
-    dot_kernels(plan_.family).order_token(a_, index, w_, plan_.family, panels + index * token_bytes(a_.depth));
+    dot_kernels(plan_.family).order_token(a_, index, w_, plan_.family, panels);
     return;
   }
   const Index pieces = ceil_div(lines, piece_lines());

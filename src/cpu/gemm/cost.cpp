@@ -47,7 +47,8 @@ double Workload::cycles(const Schedule& schedule) const {
   const double packed_bytes = 4 * lines * real(words * packed.parts);
 
   const double multiply = lines * real(words * plan.terms.count) / real(2 * traits.lanes);
-  double per_line = needs_decoding(other) ? 0.084 * depth * other.parts : 0;
+  const double to_decode = plan.family == Family::kInt8 && !blocked ? 0.03 : 0.084;
+  double per_line = needs_decoding(other) ? to_decode * depth * other.parts : 0;
   double per_task = kToStartTask;
   if (blocked) {
     const double packing =

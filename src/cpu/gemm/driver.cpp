@@ -114,7 +114,7 @@ void gemm(const Context& ctx, const GemmCall& call, const Solution* solution, bo
   }
   const Schedule wish = solution != nullptr ? Schedule::of(*solution) : Schedule{};
   const auto is_tall = [&](const GemmJob& job) {
-    return job.a.lines > std::max<Index>(most_dot_rows(problem_of({job.a, call}, {job.w, call}), kernel_traits()), 0);
+    return job.a.lines > std::max<Index>(most_dot_rows(problem_of({job.a, call}, {job.w, call})), 0);
   };
   if (is_forced && wish.flow == Flow::kDot && !call.jobs.empty() && std::ranges::all_of(call.jobs, is_tall)) {
     throw ValueError("solution 'dot' does not support this problem: every group has too many rows");
@@ -166,11 +166,8 @@ std::vector<Solution> gemm_solutions(const Context& ctx, const GemmCall& call) {
 void check_gemm_solution(const Context& /*ctx*/, const tuning::GemmProblem& problem, const Solution& solution,
                          bool is_forced) {
   const Schedule schedule = Schedule::of(solution);
-  const Family family =
-      schedule.order == ForcedOrder::kFloat32 ? Family::kFloat32 : family_of(problem, kernel_traits());
-  const char* reason =
-      obstacle(schedule.flow.value_or(Flow::kBlocked), family, problem.a.transposed, !problem.b.transposed);
-  const Index dot_rows = most_dot_rows(problem, kernel_traits());
+  const char* reason = obstacle(schedule.flow.value_or(Flow::kBlocked), problem.a.transposed, !problem.b.transposed);
+  const Index dot_rows = most_dot_rows(problem);
   const bool is_own_order = schedule.order == ForcedOrder::kNone;
   if (schedule.flow == Flow::kDot) {
     const bool fits = is_own_order && (problem.groups != 0 ? 0 : problem.m) <= dot_rows;

@@ -51,18 +51,21 @@ struct BFloat16Family : Float32Family {
 /// unsigned, so it gets an offset that the sum starts by cancelling.
 struct Int8Family {
   using Sum = I32s;
-  static constexpr Index kPanels = kLanes == 16 ? 3 : 2;
+  static constexpr Index kPanels = 2;
   /// How many doublings of E2M1 fit: in a byte or, without VNNI, in the 16-bit sum of two products.
   static constexpr int kMaxFold = kHasDotProducts ? 3 : 2;
-  static constexpr u8 kE2M1Offset = 12;
+  static constexpr u8 kE2M1Offset = 12 << kMaxFold;
 
-  /// The integers of E2M1 codes, one a byte, plus `kE2M1Offset`.
-  static HWY_INLINE U8s offset_e2m1(U8s codes) {
-    HWY_ALIGN static constexpr u8 kValues[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
-    return hn::TableLookupBytes(hn::LoadDup128(kU8, kValues), codes);
-  }
+  static constexpr u8 offset(bool is_e2m1) { return is_e2m1 ? kE2M1Offset : 128; }
   /// What the integer 1 stands for.
-  static HWY_INLINE F32s unit(Format format) { return hn::Set(kF32, format == Format::kE2M1 ? 0x1p-1F : 0x1p-6F); }
+  static constexpr float unit(Format format) { return format == Format::kE2M1 ? 0x1p-1F : 0x1p-6F; }
+
+  /// The integers of E2M1 codes, one a byte, plus `kOffset`.
+  template <u8 kOffset>
+  static HWY_INLINE U8s e2m1_plus(U8s codes) {
+    HWY_ALIGN static constexpr std::int8_t kValues[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+    return hn::TableLookupBytes(hn::Add(hn::BitCast(kU8, hn::LoadDup128(kI8, kValues)), hn::Set(kU8, kOffset)), codes);
+  }
 
   /// A float32 whose last bit is worth `scale`, a power of two. Integers that are added to its bits are thereby
   /// converted and scaled, and one subtraction gives their sum, exactly if it is within 2^22. That spares the

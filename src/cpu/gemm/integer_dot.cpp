@@ -17,6 +17,7 @@ namespace {
 /// Lines that share each load of a token.
 constexpr Index kRows = kLanes == 16 ? 2 : 1;
 constexpr Index kTokensAtOnce = kLanes == 16 ? 4 : 2;
+constexpr u8 kOffset = 12;
 /// A step takes so many elements of each line: 4 vectors of codes, which become 8 of integers.
 constexpr Index kStepElements = 32 * kLanes;
 
@@ -51,26 +52,23 @@ HWY_INLINE void deinterleave(U32s* vectors) {
   }
 }
 
-/// The tokens of a job take turns, a step each, so that the kernel finds them at constant offsets.
+/// The tokens take turns, a step each, so that the kernel finds them at constant offsets.
 template <Index kBlock>
 void order_token_for(const QuantizedMatrix& q, Index row, std::byte* tokens) {
   using R = Run<kBlock>;
   HWY_ALIGN static constexpr u8 kEvenThenOdd[16] = {0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15};
-  const U8s offset = hn::Set(kU8, Int8Family::kE2M1Offset);
+  const U8s offset = hn::Set(kU8, kOffset);
   const u8* codes = q.codes_at(row, 0);
   const ScaleReader reader(q);
-  const Index top = row / kTokensPerDotJob * kTokensPerDotJob;
-  const Index count = std::min(kTokensPerDotJob, q.rows - top);
-  u32* own = pointer_cast<u32>(tokens + top * token_bytes(q.cols)) + (row - top) * R::kStepWords;
+  u32* own = pointer_cast<u32>(tokens) + row * R::kStepWords;
   for (Index first = 0; first < round_up(q.cols, kStepElements); first += R::kElements) {
     u32* out =
-        own + first / kStepElements * count * R::kStepWords + first / R::kElements % R::kPerStep * R::kTokenWords;
+        own + first / kStepElements * q.rows * R::kStepWords + first / R::kElements % R::kPerStep * R::kTokenWords;
     U32s integers[R::kVectors];
     for (Index i = 0; i < R::kVectors; ++i) {
       const Index col = first + i * kChunk;
-      const U8s bytes = q.is_packed()
-                            ? hn::Sub(Int8Family::offset_e2m1(load_codes<true>(codes, col, q.cols - col)), offset)
-                            : load_codes<false>(codes, col, q.cols - col);
+      const U8s bytes = q.is_packed() ? Int8Family::e2m1_plus<0>(load_codes<true>(codes, col, q.cols - col))
+                                      : load_codes<false>(codes, col, q.cols - col);
       integers[i] = hn::BitCast(kU32, hn::TableLookupBytes(bytes, hn::LoadDup128(kU8, kEvenThenOdd)));
     }
     deinterleave<R::kVectors>(integers);
@@ -83,7 +81,7 @@ void order_token_for(const QuantizedMatrix& q, Index row, std::byte* tokens) {
     for (Index lane = 0; lane < kLanes; ++lane) {
       scales[lane] = reader[q.scale_index(row, std::min(first + lane * kBlock, q.cols - 1))];
     }
-    const F32s units = hn::Mul(Int8Family::unit(q.scheme.format), Int8Family::unit(Format::kE2M1));
+    const F32s units = hn::Set(kF32, Int8Family::unit(q.scheme.format) * Int8Family::unit(Format::kE2M1));
     const U32s origins = hn::BitCast(kU32, hn::Mul(hn::Load(kF32, scales), Int8Family::origin(units)));
     hn::Store(hn::Sub(origins, hn::BitCast(kU32, excess)), kU32, out + R::kStart);
     hn::Store(origins, kU32, out + R::kOrigin);
@@ -118,7 +116,7 @@ class Weights {
       for (Index i = 0; i < R::kVectors; ++i) {
         const U32s shifted = i % 2 == 0 ? eights[i / 2] : hn::ShiftRight<4>(eights[i / 2]);
         const U8s nibbles = hn::And(hn::BitCast(kU8, shifted), hn::Set(kU8, 15));
-        integers_[row][run][i] = hn::BitCast(kU32, Int8Family::offset_e2m1(nibbles));
+        integers_[row][run][i] = hn::BitCast(kU32, Int8Family::e2m1_plus<kOffset>(nibbles));
       }
       scales_[row][run] =
           kIsWhole ? hn::LoadU(kF32, scales + run * kLanes) : load_floats(scales + run * kLanes, blocks - run * kLanes);

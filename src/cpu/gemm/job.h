@@ -9,17 +9,19 @@ namespace nybble::cpu {
 /// What is known of an int8 panel's scales. A tile runs as fast as the least of its panels allows.
 enum class PanelScales : std::uint8_t {
   kAny,
-  kPowersOfTwo,  ///< and so, if the panel is `a`'s, its sums can be counted in units of them
+  kPowersOfTwo,  ///< and so, if the panel is in the lanes, its sums can be counted in units of them
   kFolded,       ///< their differences went into the values, so one serves all periods
 };
 
 /// A panel is one vector's worth of lines, `panel_depth` deep, as a run of vectors with one word from each line. Both
 /// operands are packed like this. After the values come a vector of scales for each period and, for int8, the
-/// `starts` of each period's sums and of their total, and its `PanelScales`. `w`'s starts cancel `a`'s unsigned offset,
-/// and `a`'s are `Int8Family::origin`s.
+/// `starts` of each period's sums and of their total, and its `PanelScales`. Starts cancel the other operand's offset.
 struct PanelLayout {
-  PanelLayout(const GemmPlan& plan, Index lanes)
-      : family(plan.family), period(plan.period), period_words(period / elements_per_word(family)) {
+  PanelLayout(const GemmPlan& plan, Index lanes, const GemmInput& broadcast)
+      : family(plan.family),
+        broadcasts_e2m1(broadcast.q && broadcast.q->is_packed()),
+        period(plan.period),
+        period_words(period / elements_per_word(family)) {
     const Index vector = 4 * lanes;
     const Index periods = period == 0 ? 0 : plan.panel_depth / period;
     scales = plan.panel_depth / elements_per_word(family) * vector;
@@ -35,6 +37,7 @@ struct PanelLayout {
   }
 
   Family family;
+  bool broadcasts_e2m1;
   Index period;
   Index period_words;
   Index scales;  ///< offsets in bytes
@@ -53,14 +56,18 @@ constexpr Index panels_in_tile(Index left, Index most) {
 }
 
 /// Staged lines stay in their own order, with no transposition: `kWordsPerPanel` words for each of a vector's worth of
-/// lines, and then their scales as in a panel.
+/// lines, and then `kMostPeriods` scales for each.
+inline constexpr Index kMostPeriods = 32;
 constexpr Index staged_scales(Index lanes) { return lanes * kWordsPerPanel * 4; }
-inline constexpr Index kStagedBytes = staged_scales(16) + 16 * 64;
+inline constexpr Index kStagedBytes = staged_scales(16) + 16 * 4 * kMostPeriods;
 
 enum class Side : std::uint8_t { kA, kW };
 
+/// How the micro-kernel reads an operand: a word at a time, or a vector.
+enum class Use : std::uint8_t { kBroadcast, kLanes };
+
 /// Packs one part of `region` of `x`, whose columns are the depth, into consecutive panels.
-using Pack = void(const GemmInput& x, Side side, int part, Region region, const PanelLayout& layout, std::byte* panels);
+using Pack = void(const GemmInput& x, Use use, int part, Region region, const PanelLayout& layout, std::byte* panels);
 /// Stages the lines of one panel, of an operand whose memory runs along them.
 using Stage = void(const GemmInput& x, int part, Region region, const PanelLayout& layout, std::byte* staged);
 
@@ -115,7 +122,6 @@ constexpr Index token_bytes(Index depth) { return 4 * round_up(depth, 128) + 192
 
 inline constexpr Index kDotLookahead = 10240;  ///< bytes, which cover the latency of memory at full speed
 inline constexpr Index kDotScales = 2048;
-inline constexpr Index kTokensPerDotJob = 16;
 inline constexpr Index kPlainDotLines = 4;
 /// For a few decoded lines, `kDotScales` scales, or 16 sums of each token for each of a strip's `lines`.
 inline Index dot_scratch_bytes(const GemmInput& w, Index lines) {
@@ -135,7 +141,7 @@ struct DotJob {
   float* sums;  ///< a vector for each token, and `kMostPlainDotRows` vectors later those of the next lines
 };
 
-/// Puts one row among `tokens`, where each job's have `token_bytes` apiece.
+/// Puts one row among `tokens`, which have `token_bytes` apiece.
 using OrderToken = void(const GemmInput& a, Index row, const GemmInput& w, Family family, std::byte* tokens);
 using MultiplyDots = void(const DotJob& job);
 struct DotKernels {

@@ -7,8 +7,7 @@
 #endif
 
 #include "cpu/gemm/job.h"
-#include "cpu/simd/decode-inl.h"
-#include "cpu/simd/pairs-inl.h"
+#include "cpu/gemm/scales-inl.h"
 #include "cpu/simd/read-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -22,7 +21,7 @@ class Lines {
         is_decoded_(w.in_values == Scaling::kAll),
         has_blocks_(!is_decoded_ && q_.col_shift != kWholeShift),
         scratch_(pointer_cast<float>(scratch)),
-        scale_decoder_(q_.scheme.scale_format == Format::kE4M3Fnuz ? Format::kE4M3Fnuz : Format::kE4M3) {}
+        scale_runs_(q_) {}
 
   [[nodiscard]] Format format() const { return q_.scheme.format; }
   [[nodiscard]] Index bytes() const { return is_decoded_ ? 4 * round_up(q_.cols, kLanes) : q_.row_bytes; }
@@ -42,8 +41,7 @@ class Lines {
     }
     if (has_blocks_) {
       const Index start = q_.scale_index(first, 0);
-      read_scales(q_.scales + start * (q_.scheme.scale_format ? 1 : 4),
-                  q_.scale_index(first + count - 1, 0) + q_.scale_cols - start, scratch_);
+      read_scales(start, q_.scale_index(first + count - 1, 0) + q_.scale_cols - start);
     }
   }
 
@@ -65,41 +63,14 @@ class Lines {
     }
   }
 
-  HWY_NOINLINE void read_scales(const std::byte* stored, Index count, float* HWY_RESTRICT out) const {
-    const u8* codes = pointer_cast<const u8>(stored);
-    if (!q_.scheme.scale_format) {
-      read_run(pointer_cast<const float>(stored), count, out, count);
-    } else if (q_.scheme.scale_format == Format::kE8M0) {
-      for (Index i = 0; i < count; i += kLanes) {
-        __builtin_prefetch(codes + i + 4096);
-        const auto bytes =
-            i + kLanes <= count ? hn::LoadU(kQuarterU8, codes + i) : hn::LoadN(kQuarterU8, codes + i, count - i);
-        // Code 0 is half the smallest normal number, and 255 a NaN.
-        const U32s bits = hn::Max(hn::ShiftLeft<23>(hn::PromoteTo(kU32, bytes)), hn::Set(kU32, 0x00400000));
-        const auto is_nan = hn::Eq(bits, hn::Set(kU32, numerics::kInfBits));
-        hn::Store(hn::IfThenElse(is_nan, hn::Set(kU32, numerics::kNanBits), bits), kU32, pointer_cast<u32>(out + i));
-      }
-    } else {
-      const F32s bias_factor = hn::Set(kF32, scale_decoder_.bias_factor());
-      for (Index i = 0; i < count; i += 2 * kLanes) {
-        __builtin_prefetch(codes + i + 4096);
-        F32s low;
-        F32s high;
-        scale_decoder_(
-            i + 2 * kLanes <= count ? hn::LoadU(kHalfU8, codes + i) : hn::LoadN(kHalfU8, codes + i, count - i), low,
-            high);
-        hn::Store(hn::Mul(low, bias_factor), kF32, out + i);
-        hn::Store(hn::Mul(high, bias_factor), kF32, out + i + kLanes);
-      }
-    }
-  }
+  HWY_NOINLINE void read_scales(Index first, Index count) const { scale_runs_.read(first, count, 1, scratch_); }
 
   const QuantizedMatrix& q_;
   bool is_decoded_;
   bool has_blocks_;
   float* scratch_;
   Index first_ = 0;
-  VectorDecoder scale_decoder_;
+  ScaleRuns scale_runs_;
 };
 
 /// Lane i gets the sum of all lanes of vector i.
@@ -120,7 +91,7 @@ template <class Multiply>
 HWY_INLINE void multiply_batches(const DotJob& job, const Multiply& multiply) {
   Lines lines(job.w, job.scratch);
   const Index batch = lines.batch();
-  F32s sums[kTokensPerDotJob * kLanes];
+  F32s sums[kMostDotRows * kLanes];
   if (job.lines < kLanes) {
     std::fill_n(sums, job.token_count * kLanes, hn::Zero(kF32));
   }

@@ -69,7 +69,7 @@ void multiply_staged_as(const StagedJob& job, const PanelLayout& layout, AheadQu
     // A single panel takes all the lines at once, to have enough sums in flight.
     for (Index row = 0; row < kLanes; row += count == 1 ? kLanes : kTileRows) {
       const TileOperands tile{job.staged + row * StagedRows::kRowStep,
-                              job.staged + staged_scales(kLanes) + row * 4,
+                              job.staged + staged_scales(kLanes) + row * StagedRows::kRowScaleStep,
                               job.panels + panel * layout.bytes,
                               words,
                               PanelScales::kAny,
@@ -88,8 +88,12 @@ void multiply_staged_as(const StagedJob& job, const PanelLayout& layout, AheadQu
 void multiply_staged(const StagedJob& job, const PanelLayout& layout, AheadQueue& ahead) {
   if (layout.family == Family::kFloat32) {
     multiply_staged_as<Float32Family>(job, layout, ahead);
-  } else if constexpr (kHasDotProducts) {
-    multiply_staged_as<BFloat16Family>(job, layout, ahead);
+  } else if (layout.family == Family::kBFloat16) {
+    if constexpr (kHasDotProducts) {
+      multiply_staged_as<BFloat16Family>(job, layout, ahead);
+    }
+  } else if constexpr (kHasInt8) {
+    multiply_staged_as<Int8Family>(job, layout, ahead);
   }
 }
 

@@ -6,82 +6,13 @@
 #define HWY_TARGET_INCLUDE "cpu/gemm/pack.cpp"
 #include <hwy/foreach_target.h>
 
-#include "cpu/gemm/lookup-inl.h"
-#include "cpu/simd/read-inl.h"
+#include "cpu/gemm/stage-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr Index kStageBytes = 16384;
-
-/// `numerics::leading_part`.
-template <bool kTf32>
-HWY_INLINE F32s leading_part(F32s rest) {
-  const U32s bits = hn::BitCast(kU32, rest);
-  const U32s half = kTf32 ? hn::Set(kU32, 0x1000)
-                          : hn::Add(hn::And(hn::ShiftRight<16>(bits), hn::Set(kU32, 1)), hn::Set(kU32, 0x7FFF));
-  const U32s rounded = hn::And(hn::Add(bits, half), hn::Set(kU32, kTf32 ? ~0x1FFFU : ~0xFFFFU));
-  return hn::BitCast(kF32,
-                     hn::IfThenElse(hn::RebindMask(kU32, hn::IsNaN(rest)), hn::Set(kU32, numerics::kNanBits), rounded));
-}
-
-template <bool kTf32, class T>
-HWY_INLINE void cut_part(const float* x, Index count, int part, T* out, Index width) {
-  const auto leading = [](Pair rest) NYBBLE_LAMBDA {
-    return Pair{leading_part<kTf32>(rest.low), leading_part<kTf32>(rest.high)};
-  };
-  for (Index i = 0; i < width; i += kPair) {
-    Pair rest = HWY_LIKELY(i + kPair <= count)
-                    ? load_pair(x + i)
-                    : Pair{load_floats(x + i, count - i), load_floats(x + i + kLanes, count - i - kLanes)};
-    for (int earlier = 0; earlier < part; ++earlier) {
-      rest = rest - leading(rest);
-    }
-    store_pair(sizeof(T) == 2 ? rest : leading(rest), out + i);  // which rounds bfloat16 itself
-  }
-}
-
-template <class T>
-void read_part(const Matrix& x, Precision precision, int part, Region region, T* out, Index width) {
-  HWY_ALIGN float gathered[std::max(2 * kWordsPerPanel, kMaxPackLines)];
-  for (Index row = region.row; row < region.row + region.rows; ++row, out += width) {
-    const float* values = x.col_stride == 1 ? pointer_cast<const float>(x.at(row, region.col)) : gathered;
-    if (x.col_stride != 1) {
-      read_region(x, {row, region.col, 1, region.cols}, gathered, width);
-    }
-    numerics::has_tf32_parts(precision) ? cut_part<true>(values, region.cols, part, out, width)
-                                        : cut_part<false>(values, region.cols, part, out, width);
-  }
-}
-
-/// `region` is in the orientation of the operand's memory. `T` is float, BFloat16, or u8 for bare codes.
-template <class T>
-void stage(const GemmInput& x, int part, Region region, T* out, Index width) {
-  if constexpr (sizeof(T) == 1) {
-    const QuantizedMatrix& q = *x.q;  // NOLINT(bugprone-unchecked-optional-access)
-    const bool is_packed = q.is_packed();
-    for (Index row = 0; row < region.rows; ++row) {
-      const u8* codes = q.codes_at(region.row + row, region.col);
-      for (Index col = 0; col < width; col += kChunk) {
-        const Index left = region.cols - col;
-        hn::Store(is_packed ? load_codes<true>(codes, col, left) : load_codes<false>(codes, col, left), kU8,
-                  out + row * width + col);
-      }
-    }
-  } else if (x.q) {
-    if constexpr (sizeof(T) == 2) {
-      if (look_up_region(*x.q, region, x.in_values, out, width)) {
-        return;
-      }
-    }
-    decode_region(*x.q, region, x.in_values, out, width);
-  } else if (x.precision != Precision::kFloat32) {
-    read_part(x.runs_across_lines() ? x.plain.transposed() : x.plain, x.precision, part, region, out, width);
-  } else {
-    read_region(x.runs_across_lines() ? x.plain.transposed() : x.plain, region, out, width);
-  }
-}
 
 /// Starts fetching the region that will be staged next. Its rows are too short for the hardware to follow.
 void prefetch(const GemmInput& x, Region region) {
@@ -103,13 +34,6 @@ void prefetch(const GemmInput& x, Region region) {
       __builtin_prefetch(
           x.q->scales + x.q->scale_index(region.row + row, region.col) * (x.q->scheme.scale_format ? 1 : 4), 0, 2);
     }
-  }
-}
-
-template <class T>
-void zero_rows(T* staged, Index first, Index last, Index width) {
-  if (first < last) {
-    std::memset(static_cast<void*>(staged + first * width), 0, (last - first) * width * sizeof(T));
   }
 }
 
@@ -250,7 +174,7 @@ void pack_scales(const GemmInput& x, Region region, Index period, float* HWY_RES
 
 /// Turns a panel of codes into integers. Where the scales of every line differ by a few doublings at most, those go
 /// into the integers too, and the micro-kernel then scales once instead of once a block.
-[[maybe_unused]] void finish_int8(const GemmInput& x, Side side, Index depth, const PanelLayout& layout,
+[[maybe_unused]] void finish_int8(const GemmInput& x, Use use, Index depth, const PanelLayout& layout,
                                   std::byte* panel) {
   const Format format = x.q->scheme.format;  // NOLINT(bugprone-unchecked-optional-access)
   const bool is_e2m1 = format == Format::kE2M1;
@@ -275,7 +199,7 @@ void pack_scales(const GemmInput& x, Region region, Index period, float* HWY_RES
   *pointer_cast<PanelScales>(panel + layout.kind) =
       folded ? PanelScales::kFolded : (x.power_of_two_scales ? PanelScales::kPowersOfTwo : PanelScales::kAny);
 
-  const U8s offset = hn::Set(kU8, 128);
+  const U8s offset = hn::Set(kU8, Int8Family::offset(layout.broadcasts_e2m1));
   const Index words = layout.period_words;
   auto* starts = pointer_cast<std::int32_t>(panel + layout.starts);
   I32s total = hn::Zero(kI32);
@@ -285,12 +209,12 @@ void pack_scales(const GemmInput& x, Region region, Index period, float* HWY_RES
     const I32s scale = folded ? lowest : own;
     const auto is_empty = hn::RebindMask(kU32, is_zero(own));
     const U32s doublings = hn::IfThenZeroElse(is_empty, hn::BitCast(kU32, hn::ShiftRight<23>(hn::Sub(own, scale))));
-    const U32s own_offset = hn::Shl(hn::BitCast(kU32, hn::Set(kU8, is_e2m1 ? Int8Family::kE2M1Offset : 0)), doublings);
-    const U8s recentre = hn::Sub(side == Side::kA ? offset : hn::Zero(kU8), hn::BitCast(kU8, own_offset));
+    const U32s own_offset = hn::Shl(hn::BitCast(kU32, hn::Set(kU8, is_e2m1 ? 12 : 0)), doublings);
+    const U8s recentre = hn::Sub(use == Use::kBroadcast ? offset : hn::Zero(kU8), hn::BitCast(kU8, own_offset));
     I32s excess = hn::Zero(kI32);
     for (Index word = 0; word < words; ++word, values += kLanes) {
       const U8s codes = hn::BitCast(kU8, hn::IfThenZeroElse(is_empty, hn::Load(kU32, values)));
-      const U32s doubled = hn::Shl(hn::BitCast(kU32, is_e2m1 ? Int8Family::offset_e2m1(codes) : codes), doublings);
+      const U32s doubled = hn::Shl(hn::BitCast(kU32, is_e2m1 ? Int8Family::e2m1_plus<12>(codes) : codes), doublings);
       const U32s integers = hn::BitCast(kU32, hn::Add(hn::BitCast(kU8, doubled), recentre));
       hn::Store(integers, kU32, values);
       excess = Int8Family::add_products(hn::BitCast(kU32, offset), integers, excess);
@@ -298,16 +222,15 @@ void pack_scales(const GemmInput& x, Region region, Index period, float* HWY_RES
     total = hn::Sub(total, excess);
     const F32s usable =
         hn::IfThenElse(hn::RebindMask(kF32, is_zero(scale)), hn::Set(kF32, 1), hn::BitCast(kF32, scale));
-    const F32s step = hn::Mul(usable, Int8Family::unit(format));
+    const F32s step = hn::Mul(usable, hn::Set(kF32, Int8Family::unit(format)));
     hn::Store(hn::BitCast(kI32, step), kI32, scales + i * kLanes);
-    hn::Store(side == Side::kA ? hn::BitCast(kI32, Int8Family::origin(step)) : hn::Neg(excess), kI32,
-              starts + i * kLanes);
+    hn::Store(hn::Neg(excess), kI32, starts + i * kLanes);
   }
   hn::Store(total, kI32, pointer_cast<std::int32_t>(panel + layout.total_start));
 }
 
 template <class T>
-void pack_as(const GemmInput& x, Side side, int part, Region region, const PanelLayout& layout, std::byte* panels) {
+void pack_as(const GemmInput& x, Use use, int part, Region region, const PanelLayout& layout, std::byte* panels) {
   const bool is_as_packed = !x.q && x.precision == Precision::kFloat32 &&
                             x.plain.dtype == (sizeof(T) == 4 ? DType::kFloat32 : DType::kBFloat16);
   if (x.runs_across_lines() && is_as_packed) {
@@ -326,45 +249,20 @@ void pack_as(const GemmInput& x, Side side, int part, Region region, const Panel
     pack_scales(x, {region.row + line, region.col, std::min(kLanes, region.rows - line), region.cols}, layout.period,
                 pointer_cast<float>(panels + layout.scales));
     if constexpr (sizeof(T) == 1) {
-      finish_int8(x, side, region.cols, layout, panels);
+      finish_int8(x, use, region.cols, layout, panels);
     }
   }
 }
 
-void pack(const GemmInput& x, Side side, int part, Region region, const PanelLayout& layout, std::byte* panels) {
+void pack(const GemmInput& x, Use use, int part, Region region, const PanelLayout& layout, std::byte* panels) {
   if (layout.family == Family::kFloat32) {
-    pack_as<float>(x, side, part, region, layout, panels);
+    pack_as<float>(x, use, part, region, layout, panels);
   } else if (layout.family == Family::kBFloat16) {
     if constexpr (kHasDotProducts) {
-      pack_as<BFloat16>(x, side, part, region, layout, panels);
+      pack_as<BFloat16>(x, use, part, region, layout, panels);
     }
   } else if constexpr (kHasInt8) {
-    pack_as<u8>(x, side, part, region, layout, panels);
-  }
-}
-
-template <class T>
-void stage_as(const GemmInput& x, int part, Region region, const PanelLayout& layout, std::byte* staged) {
-  constexpr Index kWidth = kWordsPerPanel * 4 / sizeof(T);
-  const Index width = round_up(layout.words(region.cols) * 4 / static_cast<Index>(sizeof(T)), kChunk);
-  if (!x.q && 2 * width <= kWidth) {  // the padding would take longer than the values
-    for (Index row = 0; row < region.rows; ++row) {
-      stage(x, part, {region.row + row, region.col, 1, region.cols}, pointer_cast<T>(staged) + row * kWidth, width);
-    }
-  } else {
-    stage(x, part, region, pointer_cast<T>(staged), kWidth);
-  }
-  zero_rows(pointer_cast<T>(staged), region.rows, kLanes, kWidth);
-}
-
-void stage_lines(const GemmInput& x, int part, Region region, const PanelLayout& layout, std::byte* staged) {
-  if (layout.family == Family::kFloat32) {
-    stage_as<float>(x, part, region, layout, staged);
-  } else if constexpr (kHasDotProducts) {
-    stage_as<BFloat16>(x, part, region, layout, staged);
-  }
-  if (layout.period != 0) {
-    pack_scales(x, region, layout.period, pointer_cast<float>(staged + staged_scales(kLanes)));
+    pack_as<u8>(x, use, part, region, layout, panels);
   }
 }
 
@@ -378,7 +276,6 @@ HWY_AFTER_NAMESPACE();
 namespace nybble::cpu {
 
 Pack* pack_kernel() { return NYBBLE_KERNEL(pack); }
-Stage* stage_kernel() { return NYBBLE_KERNEL(stage_lines); }
 ReadVector* read_vector_kernel() { return NYBBLE_KERNEL(read_vector); }
 
 }  // namespace nybble::cpu

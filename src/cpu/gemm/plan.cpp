@@ -8,9 +8,6 @@ namespace {
 
 using numerics::u32;
 
-constexpr Index kMostFloatDotRows = 8;
-constexpr Index kMostIntegerDotRows = 64;
-
 /// Bounds on the binary exponents of an operand's scales. Both include 0, so they also bound any subset of them.
 struct ScaleRange {
   int lowest = 0;
@@ -133,6 +130,16 @@ tuning::OperandType type_of(const GemmInput& x, bool is_b) {
   return type;
 }
 
+/// The family of a problem whose scales are moderate.
+Family family_of(const tuning::GemmProblem& problem, const KernelTraits& traits) {
+  const Family family = std::min(narrowest(problem.a, problem.precision), narrowest(problem.b, problem.precision));
+  const auto is_small = [](const tuning::OperandType& x) { return x.scheme && x.scheme->format == Format::kE2M1; };
+  if (family == Family::kInt8 && traits.has_int8 && (traits.has_vnni || is_small(problem.a) || is_small(problem.b))) {
+    return family;
+  }
+  return traits.has_bfloat16 ? std::min(family, Family::kBFloat16) : Family::kFloat32;
+}
+
 /// Tokens of integers under powers of two, against E2M1 weights whose blocks each fill a lane.
 bool has_integer_dots(const tuning::GemmProblem& problem, const KernelTraits& traits) {
   constexpr Index kShortestSum = 256;
@@ -161,7 +168,7 @@ void place_scales(GemmInput& x, Family family, ScaleRange range) {
 
 /// The exponents of the largest magnitude in each of a few plain rows.
 ScaleRange range_of_rows(const Matrix& x) {
-  std::array<float, kMostFloatDotRows> largest{};
+  std::array<float, kMostDotRows> largest{};
   const auto scan = [&]<class Bits>(Bits /*unused*/) {
     for (Index row = 0; row < x.rows; ++row) {
       const auto* values = static_cast<const Bits*>(static_cast<const void*>(x.at(row, 0)));
@@ -226,7 +233,7 @@ GemmInput::GemmInput(const GemmOperand& x, const GemmCall& call)
   }
 }
 
-Index most_dot_rows(const tuning::GemmProblem& problem, const KernelTraits& traits) {
+Index most_dot_rows(const tuning::GemmProblem& problem) {
   constexpr Index kShortestSum = 64;
   if (problem.k < kShortestSum || (problem.a.scheme && problem.a.transposed) ||
       numerics::part_count(problem.precision) != 1) {
@@ -235,31 +242,18 @@ Index most_dot_rows(const tuning::GemmProblem& problem, const KernelTraits& trai
   if (!problem.b.scheme) {
     return problem.precision == Precision::kFloat32 ? kMostPlainDotRows : -1;
   }
-  if (!problem.b.transposed || !problem.b.blocks_follow_sum) {
-    return -1;
-  }
-  return has_integer_dots(problem, traits) ? kMostIntegerDotRows : kMostFloatDotRows;
+  return problem.b.transposed && problem.b.blocks_follow_sum ? kMostDotRows : -1;
 }
 
 tuning::GemmProblem problem_of(const GemmInput& a, const GemmInput& w) {
   return {.k = a.depth, .a = type_of(a, false), .b = type_of(w, true), .precision = std::max(a.precision, w.precision)};
 }
 
-Family family_of(const tuning::GemmProblem& problem, const KernelTraits& traits) {
-  const Family family = std::min(narrowest(problem.a, problem.precision), narrowest(problem.b, problem.precision));
-  const bool is_b_small = problem.b.scheme && problem.b.scheme->format == Format::kE2M1;
-  if (family == Family::kInt8 && traits.has_int8 && (traits.has_vnni || is_b_small)) {
-    return family;
-  }
-  return traits.has_bfloat16 ? std::min(family, Family::kBFloat16) : Family::kFloat32;
-}
-
 GemmPlan plan_gemm(GemmInput& a, GemmInput& w, const KernelTraits& traits, ForcedOrder forced) {
   const tuning::GemmProblem problem = problem_of(a, w);
   GemmPlan plan{.family = forced == ForcedOrder::kFloat32 ? Family::kFloat32 : family_of(problem, traits),
                 .terms = numerics::terms_of(a.parts, w.parts)};
-  plan.nominal_family = plan.family;
-  if (forced == ForcedOrder::kNone && a.rows <= most_dot_rows(problem, traits)) {
+  if (forced == ForcedOrder::kNone && a.rows <= most_dot_rows(problem)) {
     return plan_dots(a, w, plan, traits);
   }
   const bool narrow = plan.family != Family::kFloat32;

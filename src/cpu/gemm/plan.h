@@ -12,6 +12,7 @@ constexpr Index elements_per_word(Family family) { return Index{1} << static_cas
 
 inline constexpr Index kWordsPerPanel = 128;  // at most, so that a register tile's panels fit in L1
 
+inline constexpr Index kMostDotRows = 8;
 inline constexpr Index kMostPlainDotRows = 4;
 
 /// What the active target can do.
@@ -53,9 +54,8 @@ enum class ForcedOrder : std::uint8_t { kNone, kFloat32, kPanels };
 struct GemmPlan {
   bool is_dot = false;  ///< whether lanes run along the sum, for a few tokens; there are then no panels
   Family family = Family::kFloat32;
-  Family nominal_family = Family::kFloat32;  ///< that of the types, before the range of the scales is known
-  Index period = 0;                          ///< elements in each partial sum that is scaled; 0 if none is
-  Index panel_depth = 0;                     ///< elements that are summed from zero before they join the total
+  Index period = 0;       ///< elements in each partial sum that is scaled; 0 if none is
+  Index panel_depth = 0;  ///< elements that are summed from zero before they join the total
   numerics::Terms terms;
 };
 
@@ -64,13 +64,10 @@ struct GemmPlan {
 GemmPlan plan_gemm(GemmInput& a, GemmInput& w, const KernelTraits& traits, ForcedOrder forced);
 
 /// The most rows with which a problem takes a dot kernel; -1 if it never does.
-Index most_dot_rows(const tuning::GemmProblem& problem, const KernelTraits& traits);
+Index most_dot_rows(const tuning::GemmProblem& problem);
 
 /// All of two operands that the choice of a kernel depends on.
 tuning::GemmProblem problem_of(const GemmInput& a, const GemmInput& w);
-
-/// The family of a problem whose scales are moderate.
-Family family_of(const tuning::GemmProblem& problem, const KernelTraits& traits);
 
 /// Fills `out` with the factor that the epilogue owes each of `count` lines.
 void line_factors(const GemmInput& x, Index first, Index count, float* out);

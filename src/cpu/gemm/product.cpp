@@ -106,8 +106,8 @@ CpuProduct::CpuProduct(const GemmCall& call, const GemmJob& job, const Schedule&
       w_(job.w, call),
       traits_(kernel_traits()),
       plan_(plan_gemm(a_, w_, traits_, wish.order)),
-      layout_(plan_, traits_.lanes),
       schedule_(workload().complete(wish, most_threads)),
+      layout_(plan_, traits_.lanes, schedule_.flow == Flow::kStreamW ? w_ : a_),
       depths_(std::max<Index>(ceil_div(a_.depth, plan_.panel_depth), 1)),
       strips_(workload().strip_count(schedule_)) {
   const Index col_unit = quantizer != nullptr ? quantizer->needs().cols : traits_.lanes;
@@ -187,7 +187,7 @@ void CpuProduct::pack_piece(Index first, Index lines, Index index, std::byte* pa
   const Index depth = x.runs_across_lines() ? index / pieces : index % depths_;
   const Region region{first + line, depth * plan_.panel_depth, std::min(piece_lines(), lines - line), depth_of(depth)};
   for (int part = 0; part < x.parts; ++part) {
-    pack_kernel()(x, Side::kA, part, region, layout_,
+    pack_kernel()(x, schedule_.flow == Flow::kBlocked ? Use::kBroadcast : Use::kLanes, part, region, layout_,
                   panels + panel_offset(depth, part) + line / traits_.lanes * layout_.bytes);
   }
 }
@@ -265,7 +265,7 @@ void CpuProduct::multiply_blocked(const Task& task) const {
   MultiplyBlock* multiply = multiply_block_kernel();
   for (Index depth = 0; depth < depths_; ++depth) {
     for (int part = 0; part < w_.parts; ++part) {
-      pack(w_, Side::kW, part, {region.col, depth * plan_.panel_depth, region.cols, depth_of(depth)}, layout_,
+      pack(w_, Use::kLanes, part, {region.col, depth * plan_.panel_depth, region.cols, depth_of(depth)}, layout_,
            task.strip + part * task.part_bytes);
     }
     for (Index row = 0; row < region.rows; row += schedule_.band) {
@@ -337,12 +337,8 @@ void CpuProduct::multiply_dots(const Task& task) const {
   FinishSquares* finish = finish_squares_kernel();
   for (Index line = 0; line < region.cols; line += traits_.lanes) {
     const Index count = std::min(traits_.lanes, region.cols - line);
-    for (Index row = 0; row < region.rows; row += kTokensPerDotJob) {
-      const Index rows = std::min(kTokensPerDotJob, region.rows - row);
-      const std::byte* tokens = task.panels + row * token_bytes(a_.depth);
-      multiply({tokens, rows, w_, region.col + line, count, plan_.family, task.strip, task.sums});
-      finish(task.sums, Side::kA, {row, line, rows, count}, epilogue);
-    }
+    multiply({task.panels, region.rows, w_, region.col + line, count, plan_.family, task.strip, task.sums});
+    finish(task.sums, Side::kA, {0, line, region.rows, count}, epilogue);
   }
   quantize(task, 0, region.rows);
 }

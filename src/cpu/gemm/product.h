@@ -63,8 +63,8 @@ class CpuProduct {
   GemmInput w_;
   KernelTraits traits_;
   GemmPlan plan_;
-  PanelLayout layout_;
   Schedule schedule_;
+  PanelLayout layout_;
   Index depths_;
   Index strips_;
   Index packed_unit_;  ///< tasks start on a multiple of these many lines

@@ -59,12 +59,9 @@ Solution Schedule::solution() const {
   return solution;
 }
 
-const char* obstacle(Flow flow, Family family, bool a_runs_across, bool w_runs_across) {
+const char* obstacle(Flow flow, bool a_runs_across, bool w_runs_across) {
   if (flow == Flow::kBlocked || flow == Flow::kDot) {
     return nullptr;
-  }
-  if (family == Family::kInt8) {
-    return "integer operands must both be packed";
   }
   return (flow == Flow::kStreamA ? a_runs_across : w_runs_across)
              ? "the streamed operand's memory does not run along the sum"
@@ -106,7 +103,7 @@ Index Workload::strip_count(const Schedule& schedule) const {
 Schedule Workload::complete(Schedule wish, int most_threads) const {
   const auto can_take = [&](Flow flow) {
     return (flow == Flow::kDot) == plan.is_dot &&
-           obstacle(flow, plan.nominal_family, a.runs_across_lines(), w.runs_across_lines()) == nullptr;
+           obstacle(flow, a.runs_across_lines(), w.runs_across_lines()) == nullptr;
   };
   // A solution does not know each group's rows.
   if (wish.flow && !can_take(*wish.flow)) {

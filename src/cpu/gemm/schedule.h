@@ -29,7 +29,7 @@ struct Schedule {
 };
 
 /// Why a problem cannot take a flow, or null.
-const char* obstacle(Flow flow, Family family, bool a_runs_across, bool w_runs_across);
+const char* obstacle(Flow flow, bool a_runs_across, bool w_runs_across);
 
 /// A product whose plan is made.
 struct Workload {

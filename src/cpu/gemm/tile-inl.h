@@ -11,17 +11,21 @@
 HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 
-/// Where a tile finds the words that it broadcasts, in bytes, and how its sums lie: a vector for each row, and
-/// `kPanelFloats` later the next panel's.
+/// Where a tile finds the words and scales that it broadcasts, in bytes, and how its sums lie: a vector for each row,
+/// and `kPanelFloats` later the next panel's.
 struct PackedRows {
   static constexpr Index kRowStep = 4;
   static constexpr Index kWordStep = kVectorBytes;
+  static constexpr Index kRowScaleStep = 4;
+  static constexpr Index kPeriodStep = kVectorBytes;
   static constexpr Index kPanelFloats = kTileRows * kLanes;
 };
 
 struct StagedRows {
   static constexpr Index kRowStep = 4 * kWordsPerPanel;
   static constexpr Index kWordStep = 4;
+  static constexpr Index kRowScaleStep = 4 * kMostPeriods;
+  static constexpr Index kPeriodStep = 4;
   static constexpr Index kPanelFloats = kLanes * kLanes;
 };
 
@@ -69,9 +73,9 @@ class Sums {
     }
   }
 
-  HWY_INLINE void start_from(const std::byte* origins) {
+  HWY_INLINE void start_from_origins(Index w_scales) {
     for_each([&](Index r, Index p)
-                 HWY_ATTR { sums_[r][p] = hn::Add(sums_[r][p], hn::Set(kI32, at<std::int32_t>(origins, 0)[r])); });
+                 HWY_ATTR { sums_[r][p] = hn::Add(sums_[r][p], hn::BitCast(kI32, F::origin(scales(p, w_scales)))); });
   }
 
   HWY_INLINE void add_word(Index word) {
@@ -89,7 +93,7 @@ class Sums {
     });
   }
 
-  /// `total` plus one sum, times the rows' `a_scales`, or above their origins, and the panel's scales at offset
+  /// `total` plus one sum, times the rows' `a_scales` and the panel's scales at offset
   /// `w_scales`.
   template <Scale kScale>
   [[nodiscard]] HWY_INLINE F32s added_to(F32s total, Index r, Index p, const std::byte* a_scales,
@@ -97,10 +101,10 @@ class Sums {
     if constexpr (kScale == Scale::kNone) {
       return hn::Add(F::to_float(sums_[r][p]), total);
     } else {
-      const F32s a = hn::Set(kF32, at<float>(a_scales, 0)[r]);
-      const F32s w = hn::Load(kF32, at<float>(w_, p * panel_bytes_ + w_scales));
+      const F32s a = hn::Set(kF32, *at<float>(a_scales, r * Rows::kRowScaleStep));
+      const F32s w = scales(p, w_scales);
       if constexpr (kScale == Scale::kFromOrigin) {
-        return hn::MulAdd(F::above(a, sums_[r][p]), w, total);
+        return hn::MulAdd(F::above(F::origin(w), sums_[r][p]), a, total);
       } else {
         return hn::MulAdd(F::to_float(sums_[r][p]), hn::Mul(a, w), total);
       }
@@ -108,6 +112,10 @@ class Sums {
   }
 
  private:
+  [[nodiscard]] HWY_INLINE F32s scales(Index p, Index offset) const {
+    return hn::Load(kF32, at<float>(w_, p * panel_bytes_ + offset));
+  }
+
   const std::byte* a_;
   const std::byte* w_;
   Index panel_bytes_;
@@ -141,24 +149,26 @@ HWY_INLINE void add_whole(const TileOperands& tile, const PanelLayout& layout, c
   });
 }
 
-/// For a tile that is scaled once a period. It goes a few rows at a time, to keep their totals in registers too.
+/// For a tile that is scaled once a period. It goes so few rows at a time that most totals stay in registers too. More
+/// rows are worth more than more panels, as a broadcast is cheaper than the load of a whole vector.
 template <class F, class Rows, Index kAllRows, Index kPanels, Scale kScale>
 HWY_INLINE void add_periods(const TileOperands& tile, const PanelLayout& layout, const float* before, float* out) {
-  constexpr Index kRows = std::max(kAllRows, kTileRows) / 2;
-  using Half = Sums<F, Rows, kRows, kPanels>;
+  constexpr Index kRows = std::min(kAllRows, kPanels <= 2 ? kTileRows : kTileRows / 2);
+  using Some = Sums<F, Rows, kRows, kPanels>;
   for (Index first = 0; first < kAllRows; first += kRows) {
     // In a short burst, since the loops below have no registers to spare.
-    for (Index word = 0; word < tile.words && !tile.ahead->is_done(); word += 4 * Ahead::kLinesPerStep) {
+    for (Index word = 0; word < tile.words && !tile.ahead->is_done();
+         word += 2 * kTileRows / kRows * Ahead::kLinesPerStep) {
       tile.ahead->step();
     }
     F32s totals[kRows][kPanels];
-    Half::for_each([&](Index r, Index p) HWY_ATTR { totals[r][p] = hn::Zero(kF32); });
-    for (Index word = 0, period = 0; word < tile.words; period += kVectorBytes) {
-      Half sums(tile.a + first * Rows::kRowStep, tile.w, layout.bytes, layout.starts + period);
-      const std::byte* a_scales = tile.a_scales + first * 4 + period;
+    Some::for_each([&](Index r, Index p) HWY_ATTR { totals[r][p] = hn::Zero(kF32); });
+    for (Index word = 0, period = 0; word < tile.words; ++period) {
+      Some sums(tile.a + first * Rows::kRowStep, tile.w, layout.bytes, layout.starts + period * kVectorBytes);
+      const std::byte* a_scales = tile.a_scales + first * Rows::kRowScaleStep + period * Rows::kPeriodStep;
+      const Index w_scales = layout.scales + period * kVectorBytes;
       if constexpr (kScale == Scale::kFromOrigin) {
-        a_scales += layout.starts - layout.scales;
-        sums.start_from(a_scales);
+        sums.start_from_origins(w_scales);
       }
       const Index end = word + layout.period_words;
       do {  // a period is at least 16 elements, which are a multiple of 4 words
@@ -167,11 +177,11 @@ HWY_INLINE void add_periods(const TileOperands& tile, const PanelLayout& layout,
           sums.add_word(word++);
         }
       } while (word < end);
-      Half::for_each([&](Index r, Index p) HWY_ATTR {
-        totals[r][p] = sums.template added_to<kScale>(totals[r][p], r, p, a_scales, layout.scales + period);
+      Some::for_each([&](Index r, Index p) HWY_ATTR {
+        totals[r][p] = sums.template added_to<kScale>(totals[r][p], r, p, a_scales, w_scales);
       });
     }
-    Half::for_each([&](Index r, Index p) HWY_ATTR {
+    Some::for_each([&](Index r, Index p) HWY_ATTR {
       const Index place = p * Rows::kPanelFloats + (first + r) * kLanes;
       hn::Store(hn::Add(totals[r][p], hn::Load(kF32, before + place)), kF32, out + place);
     });
@@ -188,13 +198,13 @@ HWY_NOINLINE void multiply_tile(const TileOperands& tile, const PanelLayout& lay
     }
   }
   if constexpr (hwy::IsSame<F, Int8Family>()) {
-    PanelScales scales = tile.a_kind;
+    PanelScales scales = PanelScales::kFolded;
     for (Index p = 0; p < kPanels; ++p) {
       scales = std::min(scales, *at<PanelScales>(tile.w, p * layout.bytes + layout.kind));
     }
-    if (scales == PanelScales::kFolded) {
+    if (hwy::IsSame<Rows, PackedRows>() && std::min(scales, tile.a_kind) == PanelScales::kFolded) {
       add_whole<F, Rows, kRows, kPanels, Scale::kByProduct>(tile, layout, before, out);
-    } else if (tile.a_kind != PanelScales::kAny) {
+    } else if (scales != PanelScales::kAny) {
       add_periods<F, Rows, kRows, kPanels, Scale::kFromOrigin>(tile, layout, before, out);
     } else {
       add_periods<F, Rows, kRows, kPanels, Scale::kByProduct>(tile, layout, before, out);

@@ -1,0 +1,106 @@
+// Stages the lines of an operand that only passes through L1, and so is never transposed.
+#include "cpu/gemm/job.h"
+#include "cpu/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/gemm/stream.cpp"
+#include <hwy/foreach_target.h>
+
+#include "cpu/gemm/scales-inl.h"
+#include "cpu/gemm/stage-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace nybble::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr Index kLineBytes = 4 * kWordsPerPanel;
+
+template <class T>
+void stage_floats(const GemmInput& x, int part, Region region, Index words, T* staged) {
+  constexpr Index kWidth = kLineBytes / sizeof(T);
+  const Index width = round_up(words * 4 / static_cast<Index>(sizeof(T)), kChunk);
+  if (!x.q && 2 * width <= kWidth) {  // the padding would take longer than the values
+    for (Index row = 0; row < region.rows; ++row) {
+      stage(x, part, {region.row + row, region.col, 1, region.cols}, staged + row * kWidth, width);
+    }
+  } else {
+    stage(x, part, region, staged, kWidth);
+  }
+}
+
+template <bool kIsE2M1>
+void stage_integers(const QuantizedMatrix& q, Region region, Index words, u8* HWY_RESTRICT staged) {
+  const u8* codes = q.codes_at(region.row, region.col);
+  const Index row_bytes = q.row_bytes;
+  for (Index row = 0; row < region.rows; ++row, codes += row_bytes, staged += kLineBytes) {
+    const auto put = [&](Index col, Index count) NYBBLE_LAMBDA {
+      const U8s bytes = load_codes<kIsE2M1>(codes, col, count);
+      hn::Store(kIsE2M1 ? Int8Family::e2m1_plus<Int8Family::offset(true)>(bytes)
+                        : hn::Add(bytes, hn::Set(kU8, Int8Family::offset(false))),
+                kU8, staged + col);
+    };
+    Index col = 0;
+#pragma GCC unroll 8
+    for (; col < kLineBytes && region.cols == kLineBytes; col += kChunk) {
+      put(col, kChunk);
+    }
+    for (; col < 4 * words; col += kChunk) {
+      put(col, region.cols - col);
+    }
+  }
+}
+
+void stage_scales(const GemmInput& x, Region region, const PanelLayout& layout, float* HWY_RESTRICT out) {
+  const Index periods = ceil_div(region.cols, layout.period);
+  const float unit = x.q && layout.family == Family::kInt8 ? Int8Family::unit(x.q->scheme.format) : 1;
+  if (!x.q || !x.on_partial_sums) {
+    std::fill_n(out, kLanes * kMostPeriods, unit);
+    return;
+  }
+  const QuantizedMatrix& q = *x.q;
+  std::fill(out + region.rows * kMostPeriods, out + kLanes * kMostPeriods, unit);
+  if (Index{1} << q.col_shift == layout.period) {
+    const ScaleRuns runs(q);
+    for (Index row = 0; row < region.rows; ++row) {
+      runs.read(q.scale_index(region.row + row, region.col), periods, unit, out + row * kMostPeriods);
+    }
+    return;
+  }
+  const ScaleReader scales(q);
+  for (Index row = 0; row < region.rows; ++row) {
+    for (Index i = 0; i < periods; ++i) {
+      out[row * kMostPeriods + i] = unit * scales[q.scale_index(region.row + row, region.col + i * layout.period)];
+    }
+  }
+}
+
+void stage_lines(const GemmInput& x, int part, Region region, const PanelLayout& layout, std::byte* staged) {
+  const Index words = layout.words(region.cols);
+  if (layout.family == Family::kFloat32) {
+    stage_floats(x, part, region, words, pointer_cast<float>(staged));
+  } else if (layout.family == Family::kBFloat16) {
+    if constexpr (kHasDotProducts) {
+      stage_floats(x, part, region, words, pointer_cast<BFloat16>(staged));
+    }
+  } else if constexpr (kHasInt8) {
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access)
+    (layout.broadcasts_e2m1 ? stage_integers<true> : stage_integers<false>)(*x.q, region, words,
+                                                                            pointer_cast<u8>(staged));
+  }
+  zero_rows(staged, region.rows, kLanes, kLineBytes);
+  if (layout.period != 0) {
+    stage_scales(x, region, layout, pointer_cast<float>(staged + staged_scales(kLanes)));
+  }
+}
+
+}  // namespace
+}  // namespace nybble::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace nybble::cpu {
+
+Stage* stage_kernel() { return NYBBLE_KERNEL(stage_lines); }
+
+}  // namespace nybble::cpu
+#endif

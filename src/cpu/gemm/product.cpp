@@ -112,7 +112,8 @@ CpuProduct::CpuProduct(const GemmCall& call, const GemmJob& job, const Schedule&
       strips_(workload().strip_count(schedule_)) {
   const Index col_unit = quantizer != nullptr ? quantizer->needs().cols : traits_.lanes;
   packed_unit_ = streams_a() ? col_unit : traits_.lanes;
-  other_unit_ = streams_a() ? traits_.lanes : col_unit;
+  const bool is_in_pairs = schedule_.flow == Flow::kBlocked && plan_.family == Family::kInt8;  // as its tiles are
+  other_unit_ = streams_a() ? traits_.lanes : std::max(col_unit, is_in_pairs ? 2 * traits_.lanes : 0);
   block_lines_ = round_up(ceil_div(packed().rows, ceil_div(packed().rows, schedule_.block)), packed_unit_);
   run_lines_ = round_up(ceil_div(block_lines_, schedule_.runs), packed_unit_);
   strip_lines_ = round_up(ceil_div(other().rows, strips_), other_unit_);

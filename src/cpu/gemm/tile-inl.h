@@ -51,11 +51,11 @@ HWY_INLINE const T* at(const std::byte* panel, Index offset) {
 template <class F, class Rows, Index kRows, Index kPanels>
 class Sums {
  public:
-  HWY_INLINE Sums(const std::byte* a, const std::byte* w, Index panel_bytes, [[maybe_unused]] Index starts)
+  HWY_INLINE Sums(const std::byte* a, const std::byte* w, Index panel_bytes, [[maybe_unused]] const std::byte* starts)
       : a_(a), w_(w), panel_bytes_(panel_bytes) {
     for_each([&](Index r, Index p) HWY_ATTR {
       if constexpr (hwy::IsSame<F, Int8Family>()) {
-        sums_[r][p] = hn::Load(kI32, at<std::int32_t>(w, p * panel_bytes + starts));
+        sums_[r][p] = hn::Load(kI32, at<std::int32_t>(starts, p * panel_bytes));
       } else {
         sums_[r][p] = hn::Zero(kF32);
       }
@@ -73,7 +73,7 @@ class Sums {
     }
   }
 
-  HWY_INLINE void start_from_origins(Index w_scales) {
+  HWY_INLINE void start_from_origins(const std::byte* w_scales) {
     for_each([&](Index r, Index p)
                  HWY_ATTR { sums_[r][p] = hn::Add(sums_[r][p], hn::BitCast(kI32, F::origin(scales(p, w_scales)))); });
   }
@@ -93,11 +93,10 @@ class Sums {
     });
   }
 
-  /// `total` plus one sum, times the rows' `a_scales` and the panel's scales at offset
-  /// `w_scales`.
+  /// `total` plus one sum, times its row's and its panel's scales.
   template <Scale kScale>
   [[nodiscard]] HWY_INLINE F32s added_to(F32s total, Index r, Index p, const std::byte* a_scales,
-                                         Index w_scales) const {
+                                         const std::byte* w_scales) const {
     if constexpr (kScale == Scale::kNone) {
       return hn::Add(F::to_float(sums_[r][p]), total);
     } else {
@@ -112,8 +111,8 @@ class Sums {
   }
 
  private:
-  [[nodiscard]] HWY_INLINE F32s scales(Index p, Index offset) const {
-    return hn::Load(kF32, at<float>(w_, p * panel_bytes_ + offset));
+  [[nodiscard]] HWY_INLINE F32s scales(Index p, const std::byte* first) const {
+    return hn::Load(kF32, at<float>(first, p * panel_bytes_));
   }
 
   const std::byte* a_;
@@ -125,7 +124,7 @@ class Sums {
 /// For a tile whose sums are scaled once or never, and so can fill the registers.
 template <class F, class Rows, Index kRows, Index kPanels, Scale kScale>
 HWY_INLINE void add_whole(const TileOperands& tile, const PanelLayout& layout, const float* before, float* out) {
-  Sums<F, Rows, kRows, kPanels> sums(tile.a, tile.w, layout.bytes, layout.total_start);
+  Sums<F, Rows, kRows, kPanels> sums(tile.a, tile.w, layout.bytes, tile.w + layout.total_start);
   Ahead ahead = *tile.ahead;
   // So few rows are bound by memory. One copy of the inner loop serves all cases, as GCC spills between two.
   constexpr Index kWordsPerStep = Ahead::kLinesPerStep / (kRows < kTileRows ? 2 : 1);
@@ -141,7 +140,7 @@ HWY_INLINE void add_whole(const TileOperands& tile, const PanelLayout& layout, c
     } while (++word < end);
   }
   *tile.ahead = ahead;
-  const Index scales = layout.scales;
+  const std::byte* scales = tile.w + layout.scales;
   sums.for_each([&](Index r, Index p) HWY_ATTR {
     const Index place = p * Rows::kPanelFloats + r * kLanes;
     const F32s total = hn::Load(kF32, before + place);
@@ -149,42 +148,65 @@ HWY_INLINE void add_whole(const TileOperands& tile, const PanelLayout& layout, c
   });
 }
 
-/// For a tile that is scaled once a period. It goes so few rows at a time that most totals stay in registers too. More
-/// rows are worth more than more panels, as a broadcast is cheaper than the load of a whole vector.
-template <class F, class Rows, Index kAllRows, Index kPanels, Scale kScale>
-HWY_INLINE void add_periods(const TileOperands& tile, const PanelLayout& layout, const float* before, float* out) {
-  constexpr Index kRows = std::min(kAllRows, kPanels <= 2 ? kTileRows : kTileRows / 2);
+/// For a tile that is scaled once a period, of `kWords` words unless that is 0. It goes so few rows at a time that most
+/// totals stay in registers too. Rows are worth more than panels, as a broadcast is cheaper than a whole vector's load.
+template <class F, class Rows, Index kAllRows, Index kPanels, Scale kScale, Index kWords>
+HWY_NOINLINE void add_periods(const TileOperands& tile, const PanelLayout& layout, const float* before, float* out) {
+  constexpr Index kRows = kPanels <= 2 ? kAllRows : std::min(kAllRows, kTileRows / 2);
   using Some = Sums<F, Rows, kRows, kPanels>;
+  const Index words = kWords != 0 ? kWords : layout.period_words;
+  const Index periods = tile.words / words;
+  Ahead ahead = *tile.ahead;
   for (Index first = 0; first < kAllRows; first += kRows) {
-    // In a short burst, since the loops below have no registers to spare.
-    for (Index word = 0; word < tile.words && !tile.ahead->is_done();
-         word += 2 * kTileRows / kRows * Ahead::kLinesPerStep) {
-      tile.ahead->step();
-    }
     F32s totals[kRows][kPanels];
     Some::for_each([&](Index r, Index p) HWY_ATTR { totals[r][p] = hn::Zero(kF32); });
-    for (Index word = 0, period = 0; word < tile.words; ++period) {
-      Some sums(tile.a + first * Rows::kRowStep, tile.w, layout.bytes, layout.starts + period * kVectorBytes);
-      const std::byte* a_scales = tile.a_scales + first * Rows::kRowScaleStep + period * Rows::kPeriodStep;
-      const Index w_scales = layout.scales + period * kVectorBytes;
+    const std::byte* a = tile.a + first * Rows::kRowStep;
+    const std::byte* a_scales = tile.a_scales + first * Rows::kRowScaleStep;
+    const std::byte* w = tile.w;
+    const std::byte* w_scales = tile.w + layout.scales;
+    const Index to_starts = layout.starts - layout.scales;
+    const Index panel_bytes = layout.bytes;
+    for (Index period = 0; period < periods; ++period) {
+      if (!ahead.is_done()) {
+        ahead.step();
+      }
+      Some sums(a, w, panel_bytes, w_scales + to_starts);
       if constexpr (kScale == Scale::kFromOrigin) {
         sums.start_from_origins(w_scales);
       }
-      const Index end = word + layout.period_words;
+      Index word = 0;
       do {  // a period is at least 16 elements, which are a multiple of 4 words
-#pragma GCC unroll 4
-        for (Index i = 0; i < 4; ++i) {
+#pragma GCC unroll 8
+        for (Index i = 0; i < std::max<Index>(kWords, 4); ++i) {
           sums.add_word(word++);
         }
-      } while (word < end);
+      } while (word < words);
       Some::for_each([&](Index r, Index p) HWY_ATTR {
         totals[r][p] = sums.template added_to<kScale>(totals[r][p], r, p, a_scales, w_scales);
       });
+      a += words * Rows::kWordStep;
+      w += words * kVectorBytes;
+      a_scales += Rows::kPeriodStep;
+      w_scales += kVectorBytes;
     }
     Some::for_each([&](Index r, Index p) HWY_ATTR {
       const Index place = p * Rows::kPanelFloats + (first + r) * kLanes;
       hn::Store(hn::Add(totals[r][p], hn::Load(kF32, before + place)), kF32, out + place);
     });
+  }
+  *tile.ahead = ahead;
+}
+
+/// Blocks of 16 and 32 integers are too short for a loop.
+template <class Rows, Index kRows, Index kPanels, Scale kScale>
+HWY_INLINE void add_integer_periods(const TileOperands& tile, const PanelLayout& layout, const float* before,
+                                    float* out) {
+  if (layout.period_words == 4) {
+    add_periods<Int8Family, Rows, kRows, kPanels, kScale, 4>(tile, layout, before, out);
+  } else if (layout.period_words == 8 && kScale == Scale::kFromOrigin) {
+    add_periods<Int8Family, Rows, kRows, kPanels, Scale::kFromOrigin, 8>(tile, layout, before, out);
+  } else {
+    add_periods<Int8Family, Rows, kRows, kPanels, Scale::kByProduct, 0>(tile, layout, before, out);
   }
 }
 
@@ -205,14 +227,14 @@ HWY_NOINLINE void multiply_tile(const TileOperands& tile, const PanelLayout& lay
     if (hwy::IsSame<Rows, PackedRows>() && std::min(scales, tile.a_kind) == PanelScales::kFolded) {
       add_whole<F, Rows, kRows, kPanels, Scale::kByProduct>(tile, layout, before, out);
     } else if (scales != PanelScales::kAny) {
-      add_periods<F, Rows, kRows, kPanels, Scale::kFromOrigin>(tile, layout, before, out);
+      add_integer_periods<Rows, kRows, kPanels, Scale::kFromOrigin>(tile, layout, before, out);
     } else {
-      add_periods<F, Rows, kRows, kPanels, Scale::kByProduct>(tile, layout, before, out);
+      add_integer_periods<Rows, kRows, kPanels, Scale::kByProduct>(tile, layout, before, out);
     }
   } else if (hwy::IsSame<F, Float32Family>() || layout.period == 0) {
     add_whole<F, Rows, kRows, kPanels, Scale::kNone>(tile, layout, before, out);
-  } else {
-    add_periods<F, Rows, kRows, kPanels, Scale::kByProduct>(tile, layout, before, out);
+  } else if constexpr (hwy::IsSame<F, BFloat16Family>()) {
+    add_periods<F, Rows, kRows, kPanels, Scale::kByProduct, 0>(tile, layout, before, out);
   }
 }
 

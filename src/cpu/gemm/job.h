@@ -33,7 +33,8 @@ struct PanelLayout {
 
   /// The words of each line that hold `depth` elements.
   [[nodiscard]] Index words(Index depth) const {
-    return ceil_div(period == 0 ? depth : round_up(depth, period), elements_per_word(family));
+    const Index unit = std::max(period, elements_per_word(family));  // a power of two
+    return ((depth + unit - 1) & -unit) >> static_cast<int>(family);
   }
 
   Family family;

@@ -32,6 +32,7 @@ template <bool kIsE2M1>
 void stage_integers(const QuantizedMatrix& q, Region region, Index words, u8* HWY_RESTRICT staged) {
   const u8* codes = q.codes_at(region.row, region.col);
   const Index row_bytes = q.row_bytes;
+  const Index whole = region.cols / kChunk * kChunk;
   for (Index row = 0; row < region.rows; ++row, codes += row_bytes, staged += kLineBytes) {
     const auto put = [&](Index col, Index count) NYBBLE_LAMBDA {
       const U8s bytes = load_codes<kIsE2M1>(codes, col, count);
@@ -40,8 +41,8 @@ void stage_integers(const QuantizedMatrix& q, Region region, Index words, u8* HW
                 kU8, staged + col);
     };
     Index col = 0;
-#pragma GCC unroll 8
-    for (; col < kLineBytes && region.cols == kLineBytes; col += kChunk) {
+#pragma GCC unroll 4
+    for (; col < whole; col += kChunk) {
       put(col, kChunk);
     }
     for (; col < 4 * words; col += kChunk) {
@@ -57,13 +58,16 @@ void stage_scales(const GemmInput& x, Region region, const PanelLayout& layout, 
     std::fill_n(out, kLanes * kMostPeriods, unit);
     return;
   }
-  const QuantizedMatrix& q = *x.q;
+  const QuantizedMatrix q = *x.q;  // which no store can change
   std::fill(out + region.rows * kMostPeriods, out + kLanes * kMostPeriods, unit);
   if (Index{1} << q.col_shift == layout.period) {
     const ScaleRuns runs(q);
-    for (Index row = 0; row < region.rows; ++row) {
-      runs.read(q.scale_index(region.row + row, region.col), periods, unit, out + row * kMostPeriods);
-    }
+    const auto read = [&](Index count) NYBBLE_LAMBDA {
+      for (Index row = 0; row < region.rows; ++row) {
+        runs.read(q.scale_index(region.row + row, region.col), count, unit, out + row * kMostPeriods);
+      }
+    };
+    periods == 16 ? read(16) : (periods == 32 ? read(32) : read(periods));  // a constant leaves no loop
     return;
   }
   const ScaleReader scales(q);

@@ -154,6 +154,7 @@ template <class F, class Rows, Index kAllRows, Index kPanels, Scale kScale, Inde
 HWY_NOINLINE void add_periods(const TileOperands& tile, const PanelLayout& layout, const float* before, float* out) {
   constexpr Index kRows = kPanels <= 2 ? kAllRows : std::min(kAllRows, kTileRows / 2);
   using Some = Sums<F, Rows, kRows, kPanels>;
+  constexpr Index kUnrolled = kLanes < 16 ? 1 : std::max<Index>(kWords, 4);  // 16 registers would spill
   const Index words = kWords != 0 ? kWords : layout.period_words;
   const Index periods = tile.words / words;
   Ahead ahead = *tile.ahead;
@@ -177,7 +178,7 @@ HWY_NOINLINE void add_periods(const TileOperands& tile, const PanelLayout& layou
       Index word = 0;
       do {  // a period is at least 16 elements, which are a multiple of 4 words
 #pragma GCC unroll 8
-        for (Index i = 0; i < std::max<Index>(kWords, 4); ++i) {
+        for (Index i = 0; i < kUnrolled; ++i) {
           sums.add_word(word++);
         }
       } while (word < words);

@@ -21,6 +21,8 @@ from nybble.pytorch.attention._problem import SCHEMA, TENSOR_FIELDS, UNBOUNDED, 
 
 Tensor = torch.Tensor
 
+_FEW_SCORES = 2**16
+
 
 def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext() if autocast_dtype(x) is None else torch.autocast(x.device.type, enabled=False)
@@ -124,8 +126,11 @@ def _causal_flag(problem: Problem) -> bool | None:
     return True if problem.right == 0 and (not problem.bottom_right or queries == keys) else None
 
 
-def _has_fused_backend(problem: Problem, is_causal: bool) -> bool:
-    """Whether `scaled_dot_product_attention` would do without its fallback, which keeps all the scores."""
+def _suits_pytorch(problem: Problem, is_causal: bool) -> bool:
+    """Whether `scaled_dot_product_attention` would do without its fallback, which keeps all the scores.
+
+    A CPU's dropout always takes that, but on a few scores it is the quickest way.
+    """
     query, key = problem.query, problem.key
     if problem.sinks is not None or problem.slopes is not None or problem.needs_max_logit:
         return False
@@ -134,16 +139,18 @@ def _has_fused_backend(problem: Problem, is_causal: bool) -> bool:
     if query.is_cuda:
         is_masked_twice = is_causal and problem.bias is not None
         return query.dtype != torch.float64 and query.shape[-1] % 8 == 0 and problem.dropout < 1 and not is_masked_twice
-    return problem.dropout == 0 and problem.bias is None
+    scores = query.shape[0] * query.shape[1] * query.shape[2] * key.shape[1]
+    return problem.bias is None and (problem.dropout == 0 or (problem.dropout < 1 and scores <= _FEW_SCORES))
 
 
 def _call_pytorch(problem: Problem, is_causal: bool) -> Tensor:
     query, key, value = (x.transpose(1, 2) for x in (problem.query, problem.key, problem.value))
-    if query.is_cpu and key.shape[2] < _piecewise.FEWEST_UNMASKED_KEYS:
+    is_cpu_kernel = query.is_cpu and problem.dropout == 0
+    if is_cpu_kernel and key.shape[2] < _piecewise.FEWEST_UNMASKED_KEYS:
         mask = query.new_full((query.shape[2], key.shape[2]), -torch.inf).triu_(1 if is_causal else key.shape[2])
         out = F.scaled_dot_product_attention(query, key, value, mask, scale=problem.scale, enable_gqa=True)
         return out.transpose(1, 2)
-    if query.is_cpu and query.shape[2] == 1 and not is_causal:
+    if is_cpu_kernel and query.shape[2] == 1 and not is_causal:
         out = F.scaled_dot_product_attention(_piecewise.fold_heads(query, key), key, value, scale=problem.scale)
         return _piecewise.unfold_heads(out, query).transpose(1, 2)
     bias = None if problem.bias is None else problem.bias[..., : query.shape[2], : key.shape[2]].to(query.dtype)
@@ -163,7 +170,7 @@ def attend(problem: Problem) -> tuple[Tensor, Tensor | None]:
     if problem.left != UNBOUNDED and problem.left >= max(problem.query.shape[1], problem.key.shape[1]):
         problem = problem._replace(left=UNBOUNDED)
     is_causal = _causal_flag(problem)
-    if is_causal is not None and _has_fused_backend(problem, is_causal):
+    if is_causal is not None and _suits_pytorch(problem, is_causal):
         return _call_pytorch(problem, is_causal), None
     if problem.dropout:
         problem = problem._replace(dropout_state=torch.randint(2**63 - 1, (2,), device=problem.query.device))

@@ -68,7 +68,10 @@ class QuantizingModule(torch.nn.Module):
                     destination[prefix + name + key] = tensor
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        _, _, missing_keys, _, errors = args
+        metadata, _, missing_keys, _, errors = args
+        if (version := metadata.get("version", 1)) > self._version:
+            errors.append(f"{prefix[:-1] or 'the layer'} was saved in version {version}, expected {self._version}")
+            return
         if type(self).set_extra_state is torch.nn.Module.set_extra_state:  # a converted layer takes the key too
             _warn_if_pickled(state_dict.pop(prefix + "_extra_state", None))
         for name, state in self._nybble_states.items():

@@ -1,4 +1,4 @@
-"""`nybble.linear(x, q)` for bfloat16 or mxint8 tokens and packed weights, against ggml and against reading the bytes."""
+"""`nybble.linear(x, q)` for bfloat16 or mxint8 tokens and packed weights, against ggml and reading the bytes."""
 
 import functools
 import sys

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import numbers
-import operator
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 from nybble import _core, schemes
-from nybble._arguments import Array, check_integer, check_type, dtype_name, like_array, seed_for
-from nybble.errors import ArgumentError, ArgumentTypeError
+from nybble._arguments import Array, check_integer, check_type, dtype_name, integers_of, like_array, seed_for
+from nybble.errors import ArgumentError
 from nybble.jit.tracing import Function
 from nybble.schemes import Scheme
 from nybble.tensor import QuantizedTensor
@@ -111,10 +110,7 @@ def arguments(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _sizes(sizes: Any) -> list[int]:
-    try:
-        values = list(map(operator.index, sizes.tolist() if hasattr(sizes, "tolist") else sizes))
-    except TypeError:
-        raise ArgumentTypeError(f"group_sizes is {sizes!r}, expected a sequence of integers") from None
+    values = integers_of("group_sizes", sizes)
     check_integer("a size in group_sizes", max(values, key=abs, default=0), bits=64)
     return values
 

@@ -166,7 +166,7 @@ def test_biases_are_returned_as_a_list():
         ({"m_splits": [4]}, ValueError, "m_splits has 1 entries, expected one for each of 2"),
         ({"m_splits": [1, 2]}, ValueError, r"m_splits is \[1, 2\].*4 rows"),
         ({"m_splits": [5, -1]}, ValueError, r"m_splits is \[5, -1\]"),
-        ({"m_splits": [2.0, 2.0]}, TypeError, "expected integers"),
+        ({"m_splits": [2.0, 2.0]}, TypeError, "expected a sequence of integers"),
         ({"m_splits": 4}, TypeError, "m_splits is 4"),
         ({"m_splits": None}, ValueError, "m_splits is None"),
         ({"m_splits": [2, 2], "out": torch.empty(4, 8)}, ValueError, "out is given"),

@@ -13,6 +13,7 @@ import torch
 from nybble import _core
 from nybble._matmul import matmul
 from nybble.ops import quantize, quantize_calibrated
+from nybble.pytorch._dtypes import autocast_dtype
 from nybble.pytorch._operators import operator, refuse_second_derivative
 from nybble.schemes import Scheme
 from nybble.tensor import QuantizedTensor
@@ -34,6 +35,18 @@ class Description:
 
     def key(self) -> str:
         return json.dumps(dataclasses.astuple(self))
+
+    def meaning(self) -> str:
+        """How codes and scales decode, for a `state_dict`. Stored files have this text, so it must not change."""
+        scheme, inputs = self.scheme, self.activations
+        words = [f"{scheme.format} codes", f"{scheme.scale_format} scales"]
+        if scheme.global_scope != "none":
+            words.append(f"a global {self.global_form}")
+        if scheme.global_scope != "none" and self.global_form == "amax":
+            words.append(f"scale_max {scheme.scale_max or (0 if scheme.four_over_six == 'off' else 256):g}")
+        if inputs is not None and self.input_form != "multiplier":
+            words.append(f"an input {self.input_form}")
+        return ", ".join(words + ["hadamard"] * scheme.hadamard)
 
     def wrap(self, codes: Tensor, scales: Tensor, global_scale: Tensor | None) -> QuantizedTensor:
         return QuantizedTensor(self.scheme, codes, scales, self.shape, "float32", "row", global_scale, self.global_form)
@@ -182,9 +195,8 @@ def product(x: Tensor, parts: list[Tensor | None], bias: Tensor | None, m_splits
     Args:
         parts: The codes, the scales, the global scale and the input scale.
     """
-    device_type = "cuda" if x.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device_type):
-        x = x.to(torch.get_autocast_dtype(device_type))
+    if dtype := autocast_dtype(x):
+        x = x.to(dtype)
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return _Product.apply(x, *parts, bias, m_splits, key)  # type: ignore[no-any-return]
     return _packed_forward(x, *parts, bias, m_splits, key)  # type: ignore[arg-type, call-arg]

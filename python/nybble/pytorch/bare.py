@@ -12,8 +12,9 @@ import torch
 from nybble import _core
 from nybble._arguments import draw_seed
 from nybble.pytorch import _autograd_state as autograd
+from nybble.pytorch._operators import refuse_second_derivative
 from nybble.pytorch.operands import TYPE_NAMES
-from nybble.pytorch.passes import quantized_backward, refuse_second_derivative
+from nybble.pytorch.passes import quantized_backward
 from nybble.pytorch.state import Call, LayerState
 
 Tensor = torch.Tensor
@@ -50,8 +51,7 @@ class BareLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            refuse_second_derivative()
+        refuse_second_derivative("this layer")
         state, call, layout, inputs = ctx.how
         saved = ctx.saved_tensors
         dx, db, _, _, dw = quantized_backward(state, call, grad, None, saved[:inputs], saved[inputs:], layout)

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from nybble.errors import ArgumentError, ArgumentTypeError, NybbleError, ShapeError
-from nybble.pytorch import _autograd_state as autograd
 from nybble.pytorch import bare, compiled, passes
+from nybble.pytorch._dtypes import autocast_dtype
+from nybble.pytorch._operators import is_traced, refuse_second_derivative
 from nybble.pytorch.activations import Nonlinearity, activate
 from nybble.pytorch.normalize import normalize
 from nybble.pytorch.operands import TYPE_NAMES, Form, Operands, checked_tokens, matrices_of, stand_in_for
@@ -68,8 +69,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            passes.refuse_second_derivative()
+        refuse_second_derivative("this layer")
         state, call, form, tokens, targets, (parts, layout, shapes) = ctx.how
         saved = passes.restore(ctx, parts)
         dx, db, norm_weight, norm_bias, dws = passes.backward(state, call, form, layout, grad, saved, tokens, targets)
@@ -83,9 +83,8 @@ def _checked_dtype(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtyp
     shape, width = x.shape, weight.shape[-1]
     if not shape or shape[-1] != width:
         raise ShapeError(f"linear: input has shape {list(shape)}, expected [..., {width}] to match the weight")
-    device_type = "cpu" if x.is_cpu else x.device.type
-    if device_type != "meta" and torch.is_autocast_enabled(device_type):
-        return torch.get_autocast_dtype(device_type)
+    if dtype := autocast_dtype(x):
+        return dtype
     dtype = x.dtype
     if weight.dtype != dtype or (bias is not None and bias.dtype != dtype):
         name, other = ("weight", weight.dtype) if bias is None or weight.dtype != dtype else ("bias", bias.dtype)
@@ -162,7 +161,7 @@ def linear(
 
     grad_enabled = torch.is_grad_enabled()
     how: Call | str | None  # a tracer gets the key of the plan, and leaves the rest to the operator
-    if torch.compiler.is_compiling() or autograd.dispatch_mode_count() or inp.is_meta:
+    if is_traced(inp):
         how = state.traced_key()
         fuses = quantizes_backward(how)
     else:

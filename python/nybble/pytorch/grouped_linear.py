@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from nybble._arguments import refuse_given
 from nybble.errors import ArgumentError
 from nybble.pytorch.base import Device, InitMethod, LinearBase, check_size
 from nybble.pytorch.parallel.split import check_mode
@@ -72,9 +73,7 @@ class GroupedLinear(LinearBase):
         if self._join(tp_group, tp_size, sequence_parallel).size > 1 and bias:
             raise ArgumentError(f"GroupedLinear: bias is True, which tp_size {self.tp_size} does not support")
         self.parallel_mode = check_mode("GroupedLinear", parallel_mode)
-        self.num_gemms = experts = check_size("GroupedLinear", "num_gemms", num_gemms)
-        if experts == 0:
-            raise ArgumentError("GroupedLinear: num_gemms is 0, expected 1 or more")
+        self.num_gemms = experts = check_size("GroupedLinear", "num_gemms", num_gemms, 1)
         if single_grouped_weight and stores_quantized():
             raise ArgumentError(
                 "GroupedLinear: single_grouped_weight is True, but quantized_model_init stores matrices"
@@ -119,9 +118,7 @@ class GroupedLinear(LinearBase):
             is_first_microbatch: As in `Linear.forward`.
             out, dgrad_out: Must be None.
         """
-        for name, given in (("out", out), ("dgrad_out", dgrad_out)):
-            if given is not None:
-                raise ArgumentError(f"GroupedLinear: {name} is given, but only None is supported")
+        refuse_given("GroupedLinear", out=out, dgrad_out=dgrad_out)
         if m_splits is None:
             raise ArgumentError("GroupedLinear: m_splits is None, expected the number of rows of each expert")
         weights = [getattr(self, name) for name in self.weight_names]

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from nybble._arguments import integers_of
 from nybble.errors import ArgumentTypeError, ShapeError
+from nybble.pytorch._dtypes import DTYPE_NAMES
 
 Tensor = torch.Tensor
 Tokens = Sequence[int] | None
 """The rows of each expert, or None in a dense product."""
 
-TYPE_NAMES = {getattr(torch, name): name for name in ("float32", "bfloat16", "float16", "float64")}
+TYPE_NAMES = DTYPE_NAMES | {torch.float64: "float64"}
 
 
 class Form(NamedTuple):
@@ -66,10 +67,7 @@ def dtype_called(name: str | None) -> torch.dtype:
 
 
 def checked_tokens(m_splits: Sequence[int] | Tensor, x: Tensor) -> list[int]:
-    try:
-        tokens = list(map(operator.index, m_splits.tolist() if isinstance(m_splits, Tensor) else m_splits))
-    except TypeError:
-        raise ArgumentTypeError(f"m_splits is {m_splits!r}, expected integers") from None
+    tokens = integers_of("m_splits", m_splits)
     rows = x.shape[:-1].numel()
     if sum(tokens) != rows or min(tokens, default=0) < 0:
         raise ShapeError(f"m_splits is {tokens}, expected counts of 0 or more that add up to the input's {rows} rows")

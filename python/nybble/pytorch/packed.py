@@ -25,7 +25,6 @@ from nybble.pytorch._packed_product import Description, described, product
 from nybble.pytorch._packed_stand_ins import Operand, StandIn
 from nybble.pytorch.activations import Nonlinearity, activate
 from nybble.pytorch.base import LinearBase, results
-from nybble.pytorch.conversion import _mixin
 from nybble.pytorch.converted import (
     Converted,
     ConvertedConv1D,
@@ -37,6 +36,7 @@ from nybble.pytorch.converted import (
 from nybble.pytorch.experts import EvenExperts, RoutedExperts
 from nybble.pytorch.function import Norm
 from nybble.pytorch.grouped_linear import GroupedLinear
+from nybble.pytorch.layer_kinds import mixin_for
 from nybble.pytorch.linear import Linear
 from nybble.pytorch.module import QuantizingModule
 from nybble.pytorch.normalize import normalize
@@ -75,6 +75,21 @@ class Packed(nn.Module):
             if isinstance(stand_in, StandIn):
                 stand_in.dtype = fn(torch.empty(0, dtype=stand_in.dtype, device=stand_in.device)).dtype
         return super()._apply(keeping_scales, recurse)  # type: ignore[no-untyped-call]
+
+    def _meanings(self) -> dict[str, str]:
+        """What the buffers do not tell by their names and shapes."""
+        return {name: described(key).meaning() for name, (key, _) in self._packed.items()}
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if hasattr(destination, "_metadata"):
+            destination._metadata[prefix[:-1]]["packed"] = self._meanings()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
+        if metadata.get("packed", own := self._meanings()) != own:
+            args[-1].append(f"{prefix[:-1] or 'the layer'} was saved as {metadata['packed']}, but holds {own}")
+        else:
+            super()._load_from_state_dict(state_dict, prefix, metadata, *args)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _new_packed, (self.original_class, self.mixin), self.__getstate__()  # type: ignore[no-untyped-call]
@@ -222,7 +237,7 @@ def kind_of(module: nn.Module) -> type[Packed] | str:
         return "an operation of te.ops, which te.quantized_model_init stores quantized"
     if isinstance(module, nn.Embedding):
         return PackedEmbedding if module.max_norm is None else "max_norm makes the embedding change its weight"
-    kind = _mixin(module, None)
+    kind = mixin_for(module, None)
     if isinstance(kind, str):
         return PackedRouter if _is_router(module) else kind
     return _MIXINS[kind]

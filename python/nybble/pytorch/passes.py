@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from nybble import _core
 from nybble._arguments import draw_seed
 from nybble._plan import Plan
-from nybble.errors import ArgumentError
 from nybble.pytorch import plain_passes
 from nybble.pytorch.delayed import update_after_backward
 from nybble.pytorch.operands import (
@@ -217,10 +216,6 @@ def quantized_backward(
     if history is not None and not call.is_recompute:
         update_after_backward(delayed)
     return gradients
-
-
-def refuse_second_derivative() -> NoReturn:
-    raise ArgumentError("create_graph=True is not supported: this layer has no second derivative")
 
 
 def _bias_gradient(of_experts: list[Tensor], tokens: Tokens) -> Tensor | None:

@@ -14,7 +14,7 @@ from nybble import schemes
 from nybble._arguments import check_type
 from nybble.errors import ArgumentError
 from nybble.fitting import has_tensor_scale, search_helps
-from nybble.pytorch.conversion import Patterns, _matching, _sensitive_layers
+from nybble.pytorch.layer_kinds import Patterns, matching, sensitive_layers
 from nybble.pytorch.module import QuantizingModule
 from nybble.pytorch.packed import Packed, PackedRouter, kind_of, packed_weights, why_not_packable
 from nybble.recipe import Recipe
@@ -76,8 +76,8 @@ class Request:
     def choices(self, model: nn.Module, is_calibrated: bool) -> dict[str, Choice]:
         """By module name, in the model's order."""
         sensitive = _skipped(model)
-        included = _matching("include", self.include, model, _OWNER)
-        excluded = _matching("exclude", self.exclude, model, _OWNER)
+        included = matching("include", self.include, model, _OWNER)
+        excluded = matching("exclude", self.exclude, model, _OWNER)
         weights = _assigned("scheme", self.scheme, model)
         inputs = _assigned("activations", self.activations, model)
         chosen = {}
@@ -152,7 +152,7 @@ def _skipped(model: nn.Module) -> dict[nn.Module, str]:
     adapters = {module: "an adapter" for name, module in model.named_modules() if ".lora_" in name}
     routers = {m: "a router" for m in model.modules() if isinstance(m, PackedRouter) or kind_of(m) is PackedRouter}
     embeddings = {module: "an embedding" for module in model.modules() if isinstance(module, nn.Embedding)}
-    return _sensitive_layers(model) | routers | embeddings | adapters
+    return sensitive_layers(model) | routers | embeddings | adapters
 
 
 def _plain_scheme(argument: str, value: Any) -> Scheme:
@@ -179,7 +179,7 @@ def _table(value: Any) -> Mapping[str, Any]:
 
 def _assigned(argument: str, value: Any, model: nn.Module) -> dict[nn.Module, tuple[str, Any]]:
     """The pattern that decides each module, and its value: the one that spells out the most, or else the first."""
-    covered = {pattern: _matching(argument, [pattern], model, _OWNER) for pattern in _table(value)}
+    covered = {pattern: matching(argument, [pattern], model, _OWNER) for pattern in _table(value)}
     found: dict[nn.Module, tuple[str, Any]] = {}
     for pattern in sorted(covered, key=lambda pattern: -len(re.sub(r"[*?]", "", pattern))):
         found = dict.fromkeys(covered[pattern], (pattern, _table(value)[pattern])) | found

@@ -106,9 +106,19 @@ HWY_INLINE void finish_plain(Piece piece, const Epilogue& epilogue) {
   const float* row_factors = epilogue.row_factors + piece.row;
   const F32s col_factors = hn::LoadU(kF32, epilogue.col_factors + piece.col);
   const F32s bias = hn::LoadU(kF32, epilogue.bias + piece.col);
-  for (Index r = 0; r < piece.rows; ++r) {
+  const auto finish = [&](Index r, Index count) NYBBLE_LAMBDA {
     const F32s factor = hn::Mul(hn::Set(kF32, row_factors[r]), col_factors);
-    Column::store_rounded(hn::MulAdd(hn::Load(kF32, piece.sums + r * kLanes), factor, bias), out.at<T>(r), piece.count);
+    Column::store_rounded(hn::MulAdd(hn::Load(kF32, piece.sums + r * kLanes), factor, bias), out.at<T>(r), count);
+  };
+  if (piece.rows == kTileRows && piece.count == kLanes) {
+#pragma GCC unroll 8
+    for (Index r = 0; r < kTileRows; ++r) {
+      finish(r, kLanes);
+    }
+    return;
+  }
+  for (Index r = 0; r < piece.rows; ++r) {
+    finish(r, piece.count);
   }
 }
 
@@ -192,7 +202,7 @@ HWY_INLINE void store_piece(Piece piece, const Epilogue& epilogue, const F32s* H
 
 /// Calls `body(piece, index)`.
 template <class Body>
-HWY_INLINE void for_each_piece(const float* sums, Index panel_floats, Region region, const Body& body) {
+HWY_INLINE void for_each_piece(const float* sums, Index panel_floats, const Region& region, const Body& body) {
   for (Index i = 0, col = 0; col < region.cols; ++i, col += kLanes) {
     body(Piece{sums + i * panel_floats, region.row, region.rows, region.col + col, std::min(kLanes, region.cols - col)},
          i);
@@ -200,7 +210,7 @@ HWY_INLINE void for_each_piece(const float* sums, Index panel_floats, Region reg
 }
 
 /// For up to a register tile's columns.
-HWY_NOINLINE void finish_fused(const float* sums, Index panel_floats, Region region, const Epilogue& epilogue) {
+HWY_NOINLINE void finish_fused(const float* sums, Index panel_floats, const Region& region, const Epilogue& epilogue) {
   constexpr Index kVectors = round_up(kTilePanels * kTileRows * kLanes, kFormulaChunk) / kLanes;
   F32s z[kVectors];
   F32s saved[kVectors];
@@ -218,7 +228,7 @@ HWY_NOINLINE void finish_fused(const float* sums, Index panel_floats, Region reg
   });
 }
 
-void finish_tile(float* sums, Index panel_floats, Region region, const Epilogue& epilogue) {
+void finish_tile(float* sums, Index panel_floats, const Region& region, const Epilogue& epilogue) {
   if (epilogue.is_plain) {
     with_element_type(epilogue.out.dtype, [&]<class T>(T*) NYBBLE_LAMBDA {
       for_each_piece(sums, panel_floats, region,
@@ -233,7 +243,7 @@ void finish_tile(float* sums, Index panel_floats, Region region, const Epilogue&
   }
 }
 
-void finish_squares(float* sums, Side staged, Region region, const Epilogue& epilogue) {
+void finish_squares(float* sums, Side staged, const Region& region, const Epilogue& epilogue) {
   for (Index row = 0; row < region.rows; row += kTileRows) {
     if (staged == Side::kW && row % kLanes == 0) {
       transpose_square(pointer_cast<U32s>(sums + row * kLanes));

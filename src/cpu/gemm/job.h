@@ -67,10 +67,13 @@ enum class Side : std::uint8_t { kA, kW };
 /// How the micro-kernel reads an operand: a word at a time, or a vector.
 enum class Use : std::uint8_t { kBroadcast, kLanes };
 
+// Regions go by reference. A copy reads fields that were just stored, and so waits for every store before them.
+
 /// Packs one part of `region` of `x`, whose columns are the depth, into consecutive panels.
-using Pack = void(const GemmInput& x, Use use, int part, Region region, const PanelLayout& layout, std::byte* panels);
+using Pack = void(const GemmInput& x, Use use, int part, const Region& region, const PanelLayout& layout,
+                  std::byte* panels);
 /// Stages the lines of one panel, of an operand whose memory runs along them.
-using Stage = void(const GemmInput& x, int part, Region region, const PanelLayout& layout, std::byte* staged);
+using Stage = void(const GemmInput& x, int part, const Region& region, const PanelLayout& layout, std::byte* staged);
 
 /// What becomes of finished sums; see MatmulOptions. Everything starts at the same corner of the output, and the
 /// arrays for columns are padded to whole vectors.
@@ -94,7 +97,7 @@ struct Epilogue {
 };
 
 /// Finishes up to one tile's rows. `tile` holds a vector for each row, and `panel_floats` later the next columns.
-using FinishTile = void(float* tile, Index panel_floats, Region region, const Epilogue& epilogue);
+using FinishTile = void(float* tile, Index panel_floats, const Region& region, const Epilogue& epilogue);
 
 /// The product of a run of `a`'s panels and a run of `w`'s, for one panel depth.
 struct BlockJob {
@@ -153,7 +156,7 @@ struct DotKernels {
 using MultiplyBlock = void(const BlockJob& job, const PanelLayout& layout, AheadQueue& ahead, FinishTile* finish);
 using MultiplyStaged = void(const StagedJob& job, const PanelLayout& layout, AheadQueue& ahead);
 /// Finishes the squares of a StagedJob. The staged lines are the rows of `region` or, if they are `w`'s, its columns.
-using FinishSquares = void(float* sums, Side staged, Region region, const Epilogue& epilogue);
+using FinishSquares = void(float* sums, Side staged, const Region& region, const Epilogue& epilogue);
 /// Widens a vector of any type and stride to float32, padded to a multiple of 64.
 using ReadVector = void(const Matrix& x, float* out);
 

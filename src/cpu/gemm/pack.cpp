@@ -15,7 +15,7 @@ namespace {
 constexpr Index kStageBytes = 16384;
 
 /// Starts fetching the region that will be staged next. Its rows are too short for the hardware to follow.
-void prefetch(const GemmInput& x, Region region) {
+void prefetch(const GemmInput& x, const Region& region) {
   const Matrix plain = x.runs_across_lines() ? x.plain.transposed() : x.plain;
   if (!x.q && plain.col_stride != 1) {
     return;
@@ -39,7 +39,7 @@ void prefetch(const GemmInput& x, Region region) {
 
 /// For an operand whose memory runs along its lines: words are there already, and only have to be transposed.
 template <class T>
-void pack_along(const GemmInput& x, int part, Region region, const PanelLayout& layout, std::byte* panel) {
+void pack_along(const GemmInput& x, int part, const Region& region, const PanelLayout& layout, std::byte* panel) {
   HWY_ALIGN T staged[kStageBytes / sizeof(T)];
   const Index words = layout.words(region.cols);
   const Index width = round_up(words * 4 / static_cast<Index>(sizeof(T)), kChunk);
@@ -88,7 +88,7 @@ HWY_INLINE U32s interleave_rows(const T* first, Index width) {
 
 /// `pack_across` for an operand that needs no conversion, and so no staging. It reads each row from end to end.
 template <class T>
-void pack_across_directly(const Matrix x, Region region, const PanelLayout& layout, std::byte* panels) {
+void pack_across_directly(const Matrix x, const Region region, const PanelLayout& layout, std::byte* panels) {
   using Bits = hwy::MakeUnsigned<T>;
   constexpr Index kPerWord = 4 / sizeof(T);
   const hn::ScalableTag<Bits> tag;
@@ -125,7 +125,7 @@ void pack_across_directly(const Matrix x, Region region, const PanelLayout& layo
 
 /// For an operand whose memory runs across its lines: lanes are there already, and rows have to be interleaved.
 template <class T>
-void pack_across(const GemmInput& x, int part, Region region, const PanelLayout& layout, std::byte* panels) {
+void pack_across(const GemmInput& x, int part, const Region& region, const PanelLayout& layout, std::byte* panels) {
   constexpr Index kPerWord = 4 / sizeof(T);
   constexpr Index kBandWords = kStageBytes / (4 * kMaxPackLines);
   constexpr Index kBand = kBandWords * kPerWord;
@@ -150,7 +150,7 @@ void pack_across(const GemmInput& x, int part, Region region, const PanelLayout&
 }
 
 /// The scale of each line of one panel in each period.
-void pack_scales(const GemmInput& x, Region region, Index period, float* HWY_RESTRICT out) {
+void pack_scales(const GemmInput& x, const Region& region, Index period, float* HWY_RESTRICT out) {
   const Index periods = ceil_div(region.cols, period);
   if (!x.q || !x.on_partial_sums) {
     std::fill_n(out, periods * kLanes, 1.0F);
@@ -230,10 +230,9 @@ void pack_scales(const GemmInput& x, Region region, Index period, float* HWY_RES
 }
 
 template <class T>
-void pack_as(const GemmInput& x, Use use, int part, Region region, const PanelLayout& layout, std::byte* panels) {
-  const bool is_as_packed = !x.q && x.precision == Precision::kFloat32 &&
-                            x.plain.dtype == (sizeof(T) == 4 ? DType::kFloat32 : DType::kBFloat16);
-  if (x.runs_across_lines() && is_as_packed) {
+void pack_as(const GemmInput& x, Use use, int part, const Region& region, const PanelLayout& layout,
+             std::byte* panels) {
+  if (x.runs_across_lines() && is_as_packed<T>(x)) {
     if constexpr (sizeof(T) != 1) {
       pack_across_directly<T>(x.plain, region, layout, panels);
     }
@@ -254,7 +253,7 @@ void pack_as(const GemmInput& x, Use use, int part, Region region, const PanelLa
   }
 }
 
-void pack(const GemmInput& x, Use use, int part, Region region, const PanelLayout& layout, std::byte* panels) {
+void pack(const GemmInput& x, Use use, int part, const Region& region, const PanelLayout& layout, std::byte* panels) {
   if (layout.family == Family::kFloat32) {
     pack_as<float>(x, use, part, region, layout, panels);
   } else if (layout.family == Family::kBFloat16) {

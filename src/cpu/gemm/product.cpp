@@ -34,7 +34,7 @@ void fetch_scales(const QuantizedMatrix& q, Region region) {
 }
 
 /// `region` of `x`, whose columns are the depth, as far as it exists.
-Ahead ahead_of(const GemmInput& x, Region region) {
+[[gnu::always_inline]] inline Ahead ahead_of(const GemmInput& x, Region region) {
   region.rows = std::min(region.rows, x.rows - region.row);
   region.cols = std::min(region.cols, x.depth - region.col);
   if (region.rows <= 0 || region.cols <= 0) {

@@ -40,7 +40,7 @@ HWY_INLINE void cut_part(const float* x, Index count, int part, T* out, Index wi
 }
 
 template <class T>
-void read_part(const Matrix& x, Precision precision, int part, Region region, T* out, Index width) {
+void read_part(const Matrix& x, Precision precision, int part, const Region& region, T* out, Index width) {
   HWY_ALIGN float gathered[std::max(2 * kWordsPerPanel, kMaxPackLines)];
   for (Index row = region.row; row < region.row + region.rows; ++row, out += width) {
     const float* values = x.col_stride == 1 ? pointer_cast<const float>(x.at(row, region.col)) : gathered;
@@ -52,16 +52,24 @@ void read_part(const Matrix& x, Precision precision, int part, Region region, T*
   }
 }
 
+/// Whether the memory of `x` holds the very `T`s that the kernel takes.
+template <class T>
+HWY_INLINE bool is_as_packed(const GemmInput& x) {
+  return !x.q && x.precision == Precision::kFloat32 &&
+         x.plain.dtype == (sizeof(T) == 4 ? DType::kFloat32 : DType::kBFloat16);
+}
+
 /// `region` is in the orientation of the operand's memory. `T` is float, BFloat16, or u8 for bare codes.
 template <class T>
-void stage(const GemmInput& x, int part, Region region, T* out, Index width) {
+void stage(const GemmInput& x, int part, const Region& region, T* out, Index width) {
   if constexpr (sizeof(T) == 1) {
     const QuantizedMatrix& q = *x.q;  // NOLINT(bugprone-unchecked-optional-access)
     const bool is_packed = q.is_packed();
-    for (Index row = 0; row < region.rows; ++row) {
-      const u8* codes = q.codes_at(region.row + row, region.col);
+    const auto [rows, cols, row_bytes] = std::array{region.rows, region.cols, q.row_bytes};
+    const u8* codes = q.codes_at(region.row, region.col);
+    for (Index row = 0; row < rows; ++row, codes += row_bytes) {
       for (Index col = 0; col < width; col += kChunk) {
-        const Index left = region.cols - col;
+        const Index left = cols - col;
         hn::Store(is_packed ? load_codes<true>(codes, col, left) : load_codes<false>(codes, col, left), kU8,
                   out + row * width + col);
       }

@@ -16,20 +16,21 @@ namespace {
 constexpr Index kLineBytes = 4 * kWordsPerPanel;
 
 template <class T>
-void stage_floats(const GemmInput& x, int part, Region region, Index words, T* staged) {
+void stage_floats(const GemmInput& x, int part, const Region& region, Index words, T* staged) {
   constexpr Index kWidth = kLineBytes / sizeof(T);
-  const Index width = round_up(words * 4 / static_cast<Index>(sizeof(T)), kChunk);
-  if (!x.q && 2 * width <= kWidth) {  // the padding would take longer than the values
-    for (Index row = 0; row < region.rows; ++row) {
-      stage(x, part, {region.row + row, region.col, 1, region.cols}, staged + row * kWidth, width);
-    }
-  } else {
+  if (!is_as_packed<T>(x) || x.plain.col_stride != 1) {
     stage(x, part, region, staged, kWidth);
+    return;
+  }
+  const T* line = pointer_cast<const T>(x.plain.at(region.row, region.col));
+  const auto [rows, cols, stride] = std::array{region.rows, region.cols, x.plain.row_stride};
+  for (Index row = 0; row < rows; ++row) {
+    read_run(line + row * stride, cols, staged + row * kWidth, words * 4 / static_cast<Index>(sizeof(T)));
   }
 }
 
 template <bool kIsE2M1>
-void stage_integers(const QuantizedMatrix& q, Region region, Index words, u8* HWY_RESTRICT staged) {
+HWY_INLINE void stage_integers(const QuantizedMatrix& q, const Region region, Index words, u8* HWY_RESTRICT staged) {
   const u8* codes = q.codes_at(region.row, region.col);
   const Index row_bytes = q.row_bytes;
   const Index whole = region.cols / kChunk * kChunk;
@@ -51,7 +52,7 @@ void stage_integers(const QuantizedMatrix& q, Region region, Index words, u8* HW
   }
 }
 
-void stage_scales(const GemmInput& x, Region region, const PanelLayout& layout, float* HWY_RESTRICT out) {
+void stage_scales(const GemmInput& x, const Region& region, const PanelLayout& layout, float* HWY_RESTRICT out) {
   const Index periods = ceil_div(region.cols, layout.period);
   const float unit = x.q && layout.family == Family::kInt8 ? Int8Family::unit(x.q->scheme.format) : 1;
   if (!x.q || !x.on_partial_sums) {
@@ -78,7 +79,7 @@ void stage_scales(const GemmInput& x, Region region, const PanelLayout& layout, 
   }
 }
 
-void stage_lines(const GemmInput& x, int part, Region region, const PanelLayout& layout, std::byte* staged) {
+void stage_lines(const GemmInput& x, int part, const Region& region, const PanelLayout& layout, std::byte* staged) {
   const Index words = layout.words(region.cols);
   if (layout.family == Family::kFloat32) {
     stage_floats(x, part, region, words, pointer_cast<float>(staged));
@@ -87,9 +88,9 @@ void stage_lines(const GemmInput& x, int part, Region region, const PanelLayout&
       stage_floats(x, part, region, words, pointer_cast<BFloat16>(staged));
     }
   } else if constexpr (kHasInt8) {
-    // NOLINTNEXTLINE(bugprone-unchecked-optional-access)
-    (layout.broadcasts_e2m1 ? stage_integers<true> : stage_integers<false>)(*x.q, region, words,
-                                                                            pointer_cast<u8>(staged));
+    const QuantizedMatrix& q = *x.q;  // NOLINT(bugprone-unchecked-optional-access)
+    q.is_packed() ? stage_integers<true>(q, region, words, pointer_cast<u8>(staged))
+                  : stage_integers<false>(q, region, words, pointer_cast<u8>(staged));
   }
   zero_rows(staged, region.rows, kLanes, kLineBytes);
   if (layout.period != 0) {

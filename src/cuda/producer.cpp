@@ -34,7 +34,7 @@ void Production::run_with(const Launch& launch, ProduceConfig config, ProduceCon
   const Context& ctx = queue_.context();
   Tensor bands;
   if (outputs.row_sum) {
-    bands = ctx.empty({ceil_div(values_.rows, ProduceConfig::kBandRows), values_.cols}, DType::kFloat32);
+    bands = ctx.empty({ceil_div(values_.rows, kBandRows), values_.cols}, DType::kFloat32);
   }
   config.stores = outputs.plain ? 1 : 0;
   config.sums = outputs.row_sum ? 1 : 0;

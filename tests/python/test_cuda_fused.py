@@ -136,3 +136,14 @@ def test_alignment_changes_no_bit_of_a_norm(gpu):
     shifted, aligned = (gpu.run(both_passes, t, weight, bias, grad.clone(), None, "layer") for t in (x, x.contiguous()))
 
     assert all(map(torch.equal, shifted, aligned))
+
+
+@one_gpu
+@pytest.mark.parametrize("rows", [40, 4100])
+def test_a_row_sum_has_the_same_bits_fused_or_not(gpu, rows):
+    x, request = torch.randn(8, rows).T, fused.Request("mxfp8", row_sum=torch.float32)
+
+    apart, together = (gpu.run(lambda y: fused.quantize(y, request).row_sum, y) for y in (x, x.contiguous()))
+
+    assert_same(apart, together)
+    torch.testing.assert_close(apart, x.double().sum(0).float(), atol=1e-4, rtol=1e-5)

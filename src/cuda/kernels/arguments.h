@@ -193,18 +193,18 @@ struct ScaledGemmConfig {
   };
 };
 
+/// Rows that one partial sum covers. Every kernel cuts them alike, so fusion and strides change no bit of a sum.
+inline constexpr int kBandRows = 64;
+
 struct SumRowsConfig {
   static constexpr const char* kKernel = "sum_rows";
   static constexpr const char* kType = "SumRowsConfig";
-  static constexpr int kCols = 256;
-  static constexpr int kSharedBytes = kThreads * kRun * 4;
   int dtype;
   int out_dtype;
 
   struct Arguments {
     PlainView x;
     PlainView out;  ///< one row for each band
-    i64 band_rows;
   };
 };
 

@@ -47,7 +47,6 @@ struct ActivationArguments {
 struct ProduceConfig {
   static constexpr const char* kKernel = "produce";
   static constexpr const char* kType = "ProduceConfig";
-  static constexpr int kBandRows = 64;  ///< that one partial sum covers
   int is_norm;
   NormConfig norm;
   ActivationConfig activation;

@@ -65,7 +65,6 @@ NYBBLE_DEVICE void fill_tile(const SourceArguments& in, const PlainView& out,
 /// Each thread adds up one column of one band of the tile, in order.
 template <int kDType>
 NYBBLE_DEVICE void sum_bands(const Tile<kDType>& tile, const PlainView& shape, float* sums) {
-  constexpr int kBandRows = ProduceConfig::kBandRows;
   static_assert(kThreads * kBandRows == kTile * kTile);
   const int col = thread_index() % kTile;
   const int top = thread_index() / kTile * kBandRows;

@@ -141,7 +141,7 @@ def test_alignment_changes_no_bit_of_a_norm(gpu):
 @one_gpu
 @pytest.mark.parametrize("rows", [40, 4100])
 def test_a_row_sum_has_the_same_bits_fused_or_not(gpu, rows):
-    x, request = torch.randn(8, rows).T, fused.Request("mxfp8", row_sum=torch.float32)
+    x, request = torch.randn(8, rows).T, Request("mxfp8", row_sum=torch.float32)
 
     apart, together = (gpu.run(lambda y: fused.quantize(y, request).row_sum, y) for y in (x, x.contiguous()))
 

@@ -50,7 +50,7 @@ def _nonlinearity_of(activation: str | Function) -> Nonlinearity:
     if isinstance(activation, Function):
         if activation.arity > 2:
             raise ArgumentError(f"activation is {activation!r}, expected one argument, or two for a gate")
-        if activation.arity == 2 and activation._defaults:
+        if activation.arity == 2 and activation.defaults:
             raise ArgumentError(
                 f"activation is {activation!r}, whose second argument has a default but would get the second half of "
                 "a gate: pass a function of one argument, or drop the default"

@@ -39,7 +39,7 @@ class Function:
         self.key = registry.define(name, graph, debug, lineinfo)
         self._graph = graph
         self._names = graph.names
-        self._defaults = defaults
+        self.defaults = defaults
         self._flags = debug, lineinfo
 
     @property
@@ -88,14 +88,14 @@ class Function:
         return evaluate(self.key, inputs, dtype, scheme, seed_for(like, seed, scheme.rounding == "stochastic"))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Function, (self.__name__, self._graph, self._defaults, *self._flags)
+        return Function, (self.__name__, self._graph, self.defaults, *self._flags)
 
     def __repr__(self) -> str:
         return f"<jit.function {self.__name__}({', '.join(self._names)})>"
 
     def _bind(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         rest = self._names[len(arguments) :]
-        given = {**self._defaults, **named}
+        given = {**self.defaults, **named}
         if len(arguments) > self.arity or any(name not in rest for name in named) or any(n not in given for n in rest):
             came = " and ".join([f"{len(arguments)} arguments", *named])
             raise ArgumentTypeError(f"{self.__name__} got {came}, expected: {', '.join(self._names)}")

@@ -18,8 +18,8 @@ struct MatmulOptions {
   float alpha = 1;
   std::optional<TensorView> alphas;  ///< multiply `alpha`: one value on the device, or one for each column
   std::optional<TensorView> c;       ///< broadcasts to the result. It is not read if `beta` is 0
-  std::optional<float> beta;  ///< needed with `c`
-  std::optional<TensorView> bias;  ///< [N], or [batch..., N], or [groups, N]
+  std::optional<float> beta;         ///< needed with `c`
+  std::optional<TensorView> bias;    ///< [N], or [batch..., N], or [groups, N]
   Activation activation = Activation::kIdentity;
   const ElementwiseFunction* function = nullptr;  ///< of one argument, in the place of `activation`
   std::optional<Precision> precision;             ///< needs a float32 operand, and leaves other operands as they are

@@ -28,7 +28,10 @@ _MODEL_FILES = ("config.json", "hf_quant_config.json", INDEX, WEIGHTS, "model-*-
 
 
 def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
-    """One safetensors file. Wider types come first, so that every tensor is aligned."""
+    """One safetensors file. Wider types come first, so that every tensor is aligned.
+
+    The safetensors package refuses tensors that share memory, as the experts of a stack do.
+    """
     ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
     header: dict[str, Any] = {"__metadata__": {"format": "pt", "nybble": __version__}}
     end = 0

@@ -1,4 +1,4 @@
-// Casts without a scale. The loops call the scalar definitions, and the compiler vectorises them.
+// Casts without a scale. Encoding calls the scalar definitions, and the compiler vectorises them.
 #include <atomic>
 
 #include "core/backend.h"
@@ -9,6 +9,7 @@
 #define HWY_TARGET_INCLUDE "cpu/codec.cpp"
 #include <hwy/foreach_target.h>
 
+#include "cpu/simd/decode-inl.h"
 #include "cpu/simd/read-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -51,14 +52,21 @@ bool encode_piece(const Matrix& x, Region region, Format format, EncodeOptions o
 
 /// Returns the bitwise or of the codes.
 u8 decode_run(const u8* HWY_RESTRICT codes, Index count, Format format, float* HWY_RESTRICT out) {
-  const float* values = code_values(format).data();
   u8 seen = 0;
   for (Index i = 0; i < count; ++i) {
     seen |= codes[i];
   }
-  for (Index i = 0; i < count; ++i) {
-    out[i] = values[codes[i]];
+  if (format == Format::kE8M0) {
+    std::transform(codes, codes + count, out, [](u8 code) HWY_ATTR { return numerics::decode_e8m0(code); });
+    return seen;
   }
+  const float one = 1;
+  decode_row<false, false>(VectorDecoder(format), codes, count, &one, kWholeShift, count,
+                           [=](Index col, Pair values) NYBBLE_LAMBDA {
+                             if (col < count) {
+                               store_pair(values, out + col, count - col);
+                             }
+                           });
   return seen;
 }
 
@@ -71,10 +79,10 @@ namespace nybble::cpu {
 
 bool encode(const Context& ctx, const TensorView& x, Format format, const EncodeOptions& options,
             const TensorView& out) {
-  const Matrix matrix = matrix_of(x);
+  const Matrix matrix = flattened(matrix_of(x));
   auto* kernel = NYBBLE_KERNEL(encode_piece);
   std::atomic<bool> complete = true;
-  for_each_piece(ctx, matrix.rows, matrix.cols, 0.5, [&](Region region) {
+  for_each_piece(ctx, matrix.rows, matrix.cols, matrix.col_stride == 1 ? 1 : 16, 0.5, [&](Region region) {
     if (!kernel(matrix, region, format, options, out.as<std::uint8_t>())) {
       complete = false;
     }

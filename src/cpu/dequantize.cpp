@@ -2,23 +2,33 @@
 #include "core/backend.h"
 #include "cpu/pieces.h"
 #include "cpu/targets.h"
-#include "nybble/numerics/hadamard.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/dequantize.cpp"
 #include <hwy/foreach_target.h>
 
+#include "cpu/simd/butterflies-inl.h"
 #include "cpu/simd/decode-inl.h"
+#include "cpu/simd/stream-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 namespace {
 
 void undo_hadamard(float* values, Index width, Index rows, Axis axis) {
-  constexpr Index kRun = numerics::kHadamardRun;
   if (axis == Axis::kRow) {
-    for (Index start = 0; start < rows * width; start += kRun) {
-      numerics::inverse_hadamard(values + start);
+    const Runs signs = Runs::weights<4>();
+    for (float* at = values; at < values + rows * width; at += Runs::kLength) {
+      Runs runs = Runs::load(at);
+      for (int v = 0; v < kRunVectors; ++v) {
+        runs.even[v] *= hn::Set(kF32, 0.25F);
+        runs.odd[v] *= hn::Set(kF32, 0.25F);
+      }
+      runs.mix();
+      runs.multiply(signs);
+      for (int v = 0; v < kRunVectors; ++v) {
+        hn::StoreInterleaved2(runs.even[v], runs.odd[v], kF32, at + v * kPair);
+      }
     }
     return;
   }
@@ -39,17 +49,59 @@ void undo_hadamard(float* values, Index width, Index rows, Axis axis) {
   }
 }
 
-void dequantize_piece(const QuantizedMatrix& q, Region region, const Matrix& out) {
+/// Rounds values, subnormals too, and writes those that lie within a row.
+template <class T>
+struct RowWriter {
+  T* out;
+  Index cols;
+  bool streaming;
+
+  HWY_INLINE void operator()(Index col, Pair values) const {
+    if constexpr (hwy::IsSame<T, float>()) {
+      write(values.low, kF32, out + col, cols - col);
+      write(values.high, kF32, out + col + kLanes, cols - col - kLanes);
+    } else if constexpr (hwy::IsSame<T, BFloat16>()) {
+      write(round_to_bfloat16(values), kU16, pointer_cast<u16>(out) + col, cols - col);
+    } else {
+      const auto bits = [](F32s v) NYBBLE_LAMBDA { return hn::BitCast(kHalfU16, narrow<Float16>(v)); };
+      write(hn::Combine(kU16, bits(values.high), bits(values.low)), kU16, pointer_cast<u16>(out) + col, cols - col);
+    }
+  }
+
+  template <class Tag>
+  HWY_INLINE void write(hn::Vec<Tag> v, Tag tag, hn::TFromD<Tag>* to, Index count) const {
+    if (HWY_LIKELY(count >= static_cast<Index>(hn::MaxLanes(tag)))) {
+      store_bytes(hn::BitCast(kU8, v), to, streaming);
+    } else if (count > 0) {
+      hn::StoreN(v, tag, to, count);
+    }
+  }
+};
+
+void dequantize_piece(const QuantizedMatrix& q, Region region, const Matrix& out, bool streaming) {
+  const Index width = round_up(region.cols, kChunk);
+  const Index cols = std::min(region.cols, out.cols - region.col);
+  const auto writer_of = [&]<class T>(T*, Index row) NYBBLE_LAMBDA {
+    return RowWriter<T>{pointer_cast<T>(out.at(region.row + row, region.col)), cols, streaming};
+  };
+  if (!q.scheme.hadamard && out.dtype == DType::kFloat32) {
+    decode_pairs(q, region, Scaling::kAll, width,
+                 [&](Index row) NYBBLE_LAMBDA { return writer_of(static_cast<float*>(nullptr), row); });
+    return;
+  }
   HWY_ALIGN float values[kPieceSize];
-  const Index width = round_up(region.cols, kPieceAlignment);
   decode_region(q, region, Scaling::kAll, values, width);
   if (q.scheme.hadamard) {
     undo_hadamard(values, width, region.rows, q.axis);
   }
-  for (Index row = 0; row < std::min(region.rows, out.rows - region.row); ++row) {
-    write_row(values + row * width, std::min(region.cols, out.cols - region.col), out.dtype,
-              out.at(region.row + row, region.col));
-  }
+  with_element_type(out.dtype, [&](auto* type) NYBBLE_LAMBDA {
+    for (Index row = 0; row < std::min(region.rows, out.rows - region.row); ++row) {
+      const auto write = writer_of(type, row);
+      for (Index col = 0; col < cols; col += kPair) {
+        write(col, load_pair(values + row * width + col));
+      }
+    }
+  });
 }
 
 }  // namespace
@@ -63,10 +115,13 @@ void dequantize(const Context& ctx, const QuantizedTensor& q, const TensorView& 
   auto* kernel = NYBBLE_KERNEL(dequantize_piece);
   const Matrix whole = matrix_of(out);
   const Index parts = part_count(q);
+  const Index least_rows = q.axis == Axis::kColumn ? numerics::kHadamardRun : 1;  // which also share their scales
+  const bool streaming = streams_by_rows(whole) && std::bit_cast<std::uintptr_t>(whole.data) % kCacheLine == 0;
   for (Index part = 0; part < parts; ++part) {
     const QuantizedMatrix matrix = matrix_of(q, part, parts);
     const Matrix to = whole.slice(part * (whole.rows / parts), whole.rows / parts);
-    for_each_piece(ctx, matrix.rows, matrix.cols, 0.4, [&](Region region) { kernel(matrix, region, to); });
+    for_each_piece(ctx, matrix.rows, matrix.cols, least_rows, 0.3,
+                   [&](Region region) { kernel(matrix, region, to, streaming); });
   }
 }
 

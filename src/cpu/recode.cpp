@@ -1,6 +1,7 @@
 // Codes under given scales, with GPTQ's error feedback. Rows are independent, so each lane takes one, and a thread
 // takes a panel of them through all the columns. Sums are in a fixed order with no FMA, so every target agrees.
 #include "core/fit.h"
+#include "cpu/interruption.h"
 #include "cpu/parallel.h"
 #include "cpu/targets.h"
 
@@ -137,11 +138,16 @@ class Panel {
 
 void recode_panels(const Context& ctx, const Matrix& x, const ErrorFeedback* feedback, const QuantizedMatrix& q) {
   const double cycles_each = 3 + (feedback != nullptr ? static_cast<double>(q.cols) / (2 * kLanes) : 0);
-  const int threads = threads_for(ctx, cycles_each * static_cast<double>(q.rows * q.cols));
+  const double cycles = cycles_each * static_cast<double>(q.rows * q.cols);
+  const int threads = threads_for(ctx, cycles);
+  Interruption interruption(cycles);
   const Scratch scratch(ctx, threads, Panel::slab_floats(q) * size_of(DType::kFloat32));
   parallel_for(threads, ceil_div(q.rows, kChunk), [&](Index panel, int thread) HWY_ATTR {
-    Panel(q, feedback, panel * kChunk, scratch.of<float>(thread)).recode(x);
+    if (!interruption.is_requested()) {
+      Panel(q, feedback, panel * kChunk, scratch.of<float>(thread)).recode(x);
+    }
   });
+  interruption.rethrow();
 }
 
 }  // namespace

@@ -13,37 +13,17 @@ HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 namespace {
 
-void transpose_piece(const QuantizedMatrix& from, Region region, const QuantizedMatrix& to) {
-  HWY_ALIGN u8 codes[kPieceSize];
-  const Index width = round_up(region.cols, kPieceAlignment);
-  for (Index row = 0; row < round_up(region.rows, kLanes); ++row) {
-    const Index cols = row < region.rows ? region.cols : 0;
-    const u8* source = from.codes_at(region.row + row, region.col);
-    for (Index col = 0; col < width; col += kChunk) {
-      hn::Store(
-          from.is_packed() ? load_codes<true>(source, col, cols - col) : load_codes<false>(source, col, cols - col),
-          kU8, codes + row * width + col);
-    }
-  }
-  for (Index col = 0; col < region.cols; col += kLanes) {
-    for (Index row = 0; row < region.rows; row += kLanes) {
-      U32s square[kLanes];
-#pragma GCC unroll 16
-      for (Index i = 0; i < kLanes; ++i) {
-        square[i] = hn::PromoteTo(kU32, hn::LoadU(kQuarterU8, codes + (row + i) * width + col));
-      }
-      transpose_square(square);
-      const Index count = region.rows - row;
-      for (Index i = 0; i < std::min(kLanes, region.cols - col); ++i) {
-        u8* out = to.codes_at(region.col + col + i, region.row + row);
-        if (from.is_packed()) {
-          const auto pairs = hn::BitCast(hn::ScalableTag<std::uint64_t>(), square[i]);
-          const hn::Rebind<u8, hn::ScalableTag<std::uint64_t>> tag;
-          store_up_to(hn::TruncateTo(tag, hn::Or(pairs, hn::ShiftRight<28>(pairs))), tag, out, ceil_div(count, 2));
-        } else {
-          store_up_to(hn::TruncateTo(kQuarterU8, square[i]), kQuarterU8, out, count);
-        }
-      }
+/// Packs codes down the columns instead: row `r` of `out` has rows `2r` and `2r + 1`, a byte for each column.
+void pair_rows(const QuantizedMatrix& q, Region region, u8* out) {
+  for (Index row = region.row; row < region.row + region.rows; ++row) {
+    const u8* upper = q.codes_at(2 * row, region.col);
+    const u8* lower = upper + q.row_bytes;
+    const Index lower_cols = 2 * row + 1 < q.rows ? region.cols : 0;
+    u8* to = out + row * q.cols + region.col;
+    for (Index col = 0; col < region.cols; col += kChunk) {
+      const U16s high = hn::ShiftLeft<4>(hn::BitCast(kU16, load_codes<true>(lower, col, lower_cols - col)));
+      store_up_to(hn::Or(load_codes<true>(upper, col, region.cols - col), hn::BitCast(kU8, high)), kU8, to + col,
+                  region.cols - col);
     }
   }
 }
@@ -56,13 +36,20 @@ HWY_AFTER_NAMESPACE();
 namespace nybble::cpu {
 
 void transpose_codes(const Context& ctx, const QuantizedTensor& q, const QuantizedTensor& out) {
-  auto* kernel = NYBBLE_KERNEL(transpose_piece);
+  if (q.scheme.format != Format::kE2M1) {
+    copy(ctx, q.data.transposed(), out.data);
+    return;
+  }
+  const Tensor paired = ctx.empty(out.data.transposed().shape, DType::kUInt8);
   const Index parts = q.shape.count(2);
+  const Index rows = paired.shape[-2];
+  auto* kernel = NYBBLE_KERNEL(pair_rows);
   for (Index part = 0; part < parts; ++part) {
     const QuantizedMatrix from = matrix_of(q, part, parts);
-    const QuantizedMatrix to = matrix_of(out, part, parts);
-    for_each_piece(ctx, from.rows, from.cols, 0.5, [&](Region region) { kernel(from, region, to); });
+    for_each_piece(ctx, rows, from.cols, 1, 0.1,
+                   [&](Region region) { kernel(from, region, paired.as<std::uint8_t>() + part * rows * from.cols); });
   }
+  copy(ctx, paired.transposed(), out.data);
 }
 
 }  // namespace nybble::cpu

@@ -60,6 +60,32 @@ TEST_P(Quantize, StochasticCodesFollowTheScalarDefinition) {
   }
 }
 
+// Rounding turns on a value's last bits only next to a multiple of 2^-9, where random values hardly ever fall.
+TEST_P(Quantize, E2M1CodesFollowTheScalarDefinitionAtEveryBoundary) {
+  constexpr std::uint64_t kSeed = 5;
+  constexpr Index kCols = 1024;  // copies of a value, so that some draw the byte that puts it on the boundary
+  std::vector<float> values;
+  for (int step = 1; step <= 7 * 512; step += step < 300 ? 7 : (step % 128 == 0 ? 128 : 128 - step % 128)) {
+    for (const int ulps : {-64, -9, -8, -5, -4, -3, -2, -1, 0, 1}) {
+      const float value = numerics::from_bits(numerics::to_bits(static_cast<float>(step) / 512) + ulps);
+      for (Index col = 0; col < kCols; ++col) {
+        values.push_back(col % 32 == 0 ? 4 : (col % 3 == 0 ? -value : value));  // 4 makes each scale 1
+      }
+    }
+  }
+  const TensorView x(values.data(), {std::ssize(values) / kCols, kCols});
+  Scheme chosen = scheme("mxfp4");
+  chosen.rule = ScaleRule::kFloor;
+
+  const QuantizedTensor nearest = quantize({}, x, chosen);
+  for (Index i = 0; i < std::ssize(values); i += i % kCols < 5 ? 1 : kCols - 5) {
+    ASSERT_EQ(code_at(nearest, i / kCols, i % kCols), numerics::saturate(numerics::spec(Format::kE2M1), values[i]))
+        << values[i];
+  }
+  chosen.rounding = Rounding::kStochastic;
+  EXPECT_TRUE(rounded_as_defined(quantize({}, x, chosen, Axis::kRow, {.seed = kSeed}), x, kSeed));
+}
+
 // From 12 Mi elements on, codes are written past the cache, in whole cache lines. A ragged width starts every row at
 // another place in its line.
 TEST_P(Quantize, ATensorLargerThanTheCacheHasTheCodesOfItsSlices) {

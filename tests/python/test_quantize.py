@@ -258,3 +258,16 @@ def test_more_than_2_to_the_31_elements():
 
     assert_same(q.data[-1], nybble.quantize(row, "mxfp8").data)
     assert nybble.linear(row[None], q).unique().numel() == 1
+
+
+@pytest.mark.parametrize("axis", ["row", "column"])
+@pytest.mark.parametrize("place", [(0, 0), (16, 112), (160, 192)])
+def test_the_amax_after_a_hadamard_transform_can_come_from_small_values(target, axis, place):
+    signs = torch.tensor([1.0 if sign == "+" else -1.0 for sign in "+++-+------+-+--"])
+    x = torch.zeros(177, 209, dtype=torch.bfloat16)
+    x[::16, ::16] = 15.9  # each transforms to 16 values of just under 4
+    x[place[0], place[1] : place[1] + 16] = signs  # these transform to a single 4
+
+    q = nybble.quantize(x if axis == "row" else x.T.contiguous(), nybble.scheme("nvfp4", hadamard=True), axis=axis)
+
+    assert q.stored_global.item() == 4

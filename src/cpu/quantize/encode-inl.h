@@ -1,4 +1,4 @@
-// Scales a tile and casts it to codes: the vector form of `numerics::saturate` and `saturate_stochastically`.
+// Scales a tile and casts it to codes.
 #if defined(NYBBLE_ENCODE_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef NYBBLE_ENCODE_INL_H
 #undef NYBBLE_ENCODE_INL_H
@@ -6,185 +6,114 @@
 #define NYBBLE_ENCODE_INL_H
 #endif
 
+#include "cpu/quantize/nibbles-inl.h"
+#include "cpu/quantize/random-inl.h"
 #include "cpu/quantize/rounders-inl.h"
 #include "cpu/quantize/scales-inl.h"
+#include "cpu/quantize/streamer-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 
-/// The byte that holds the sign of each of `kChunk` elements.
-template <class T>
-HWY_INLINE U8s top_bytes(const T* x) {
-  const auto top_halves = [words = pointer_cast<const u16>(x)](Index half) HWY_ATTR {
-    if constexpr (sizeof(T) == 2) {
-      return hn::BitCast(kU8, hn::LoadU(kU16, words + half * 2 * kLanes));
-    } else {
-      const u16* at = words + half * 4 * kLanes;
-      return hn::BitCast(kU8, hn::ConcatOdd(kU16, hn::LoadU(kU16, at + 2 * kLanes), hn::LoadU(kU16, at)));
-    }
-  };
-  return hn::ConcatOdd(kU8, top_halves(1), top_halves(0));
-}
-
-/// Moves bytes from a buffer that is being filled to memory, without first reading that memory into the cache. It
-/// follows a little behind, a line at a time, so that writing overlaps the work on later bytes.
-class Streamer {
- public:
-  HWY_INLINE void start(const u8* from, u8* to) {
-    start_ = from;
-    next_ = from + -std::bit_cast<std::uintptr_t>(to) % kLine;
-    to_ = to;
-  }
-
-  HWY_INLINE void follow(const u8* filled) {
-    if (filled - next_ >= 8 * kLine) {
-      move_line();
-    }
-  }
-
-  HWY_INLINE void finish(const u8* end) {
-    const Index head = std::min((next_ - start_) % kLine, end - start_);
-    while (end - next_ >= kLine) {
-      move_line();
-    }
-    move_part(start_, head);
-    move_part(next_, end - next_);
-  }
-
- private:
-  static constexpr Index kLine = 64;
-
-  HWY_INLINE void move_line() {
-    for (Index i = 0; i < kLine; i += kChunk, next_ += kChunk) {
-      hn::Stream(hn::LoadU(kU8, next_), kU8, to_ + (next_ - start_));
-    }
-  }
-
-  // Not a masked store: even its unwritten lanes are slow where they touch a streamed line.
-  HWY_INLINE void move_part(const u8* from, Index count) const {
-    if (count > 0) {
-      std::memcpy(to_ + (from - start_), from, count);
-    }
-  }
-
-  const u8* start_ = nullptr;
-  const u8* next_ = nullptr;
-  u8* to_ = nullptr;
-};
-
-/// A line that is only partly in `region` takes an ordinary store, as do scales. While one of those waits for memory,
-/// so does every streaming store behind it.
-inline void prefetch_unstreamed(const QuantizedMatrix& q, Region region) {
-  const Index scale_bytes = q.scheme.scale_format ? 1 : 4;
-  const Index end = region.col + region.cols;
-  const bool whole_rows = region.cols == q.cols;
-  for (Index row = region.row; row < region.row + region.rows; row += whole_rows ? region.rows : 1) {
-    const Index last = whole_rows ? row + region.rows - 1 : row;
-    for (const u8* edge : {q.codes_at(row, region.col), q.codes_at(last, end)}) {
-      if (std::bit_cast<std::uintptr_t>(edge) % 64 != 0) {
-        __builtin_prefetch(edge, 1);
-      }
-    }
-    const bool new_scales = row == region.row || row >> q.row_shift != (row - 1) >> q.row_shift;
-    for (Index at = q.scale_index(row, region.col) * scale_bytes;
-         new_scales && at < q.scale_index(last, end - 1) * scale_bytes + 64; at += 64) {
-      __builtin_prefetch(q.scales + at, 1);
-    }
-  }
-}
-
-template <class Rounder, bool kPacked, class T>
-HWY_NOINLINE void encode_rows(const Tile<T> tile, const QuantizeTarget& target, Grid grid,
+/// `made` comes from the caller so that its constants stay in registers, where GCC would build them for each row.
+template <class Rounder, class T>
+HWY_NOINLINE void encode_rows(const Rounder& made, const Tile<T>& source, const QuantizeTarget& target, Grid grid,
                               const TileWorkspace& workspace) {
-  Rounder rounder(target, workspace);
-  const QuantizedMatrix q = target.q;  // a copy, which the compiler can keep in registers across byte stores
-  const numerics::FormatSpec format = numerics::spec(q.scheme.format);
-  const U8s sign_bit = hn::Set(kU8, format.sign_bit());
-  const Index cols = tile.region.cols;
-  const Index row_bytes = kPacked ? ceil_div(cols, 2) : cols;
-  u8* const first = q.codes_at(tile.region.row, tile.region.col);
-  // Staged rows lie end to end, and each one overwrites what the last stored past its end.
-  const bool staged = target.bypass_cache;
-  const Index writable = staged ? tile.width : cols;
-  u8* out = staged ? workspace.codes : first;
-  Streamer streamer;
-  streamer.start(out, first);
+  using Row = ScaledRow<T, typename Rounder::Factors>;
+  using Tag = hn::DFromV<std::invoke_result_t<Rounder, Row, Index>>;
+  constexpr Index kChunkBytes = hn::MaxLanes(Tag());
 
-  for (Index row = 0; row < tile.region.rows; ++row, out += staged ? row_bytes : q.row_bytes) {
-    rounder.start_row({tile.region.row + row, tile.region.col, 1, tile.width}, (row >> q.row_shift) * grid.cols);
-    const T* x = tile.row(row);
-    const std::byte* ahead = tile.next.data + row * tile.next.row_bytes;
-    for (Index col = 0; col < cols; col += kChunk, ahead += kChunk * tile.next.element_bytes) {
-      for (Index line = 0; line < kChunk * static_cast<Index>(sizeof(T)); line += 64) {
-        __builtin_prefetch(ahead + line);
-      }
+  // Copies, which no store of a byte can change.
+  const Rounder rounder = made;
+  const Tile<T> tile = source;
+  const typename Rounder::Factors factors(workspace, target.q.col_shift);
+  const auto [row_shift, pitch, staged] = std::tuple(target.q.row_shift, target.q.row_bytes, target.bypass_cache);
+  const Index whole = tile.region.cols - tile.region.cols % kChunk;
+  const Index row_bytes = ceil_div(tile.region.cols * kChunkBytes, kChunk);
+  const Index last_bytes = row_bytes - whole / kChunk * kChunkBytes;
+  const bool ends_mid_byte = kChunkBytes != kChunk && tile.region.cols % 2 != 0;
+  const auto last_mask =
+      hn::IfThenElse(hn::FirstN(Tag(), last_bytes - ends_mid_byte), hn::Set(Tag(), 0xFF), hn::Set(Tag(), 0xF));
+
+  RandomRows random(target, tile.region, workspace);
+  u8* const first = target.q.codes_at(tile.region.row, tile.region.col);
+  u8* to = staged ? workspace.codes : first;
+  Streamer streamer;
+  streamer.start(to, first);
+  for (Index index = 0; index < tile.region.rows; ++index) {
+    const Row row{tile.row(index), factors.from((index >> row_shift) * grid.cols),
+                  Rounder::kStochastic ? random.row(index) : nullptr};
+    const std::byte* ahead = tile.next.at(index, 0);
+    for (Index col = 0; col < whole; col += kChunk, to += kChunkBytes, ahead += tile.next.chunk_bytes) {
+      Prefetch::fetch<T>(ahead);
+      hn::StoreU(rounder(row, col), Tag(), to);
       if (staged) {
-        streamer.follow(out + (kPacked ? col >> 1 : col));
-      }
-      const U8s unsigned_codes = rounder.codes(x, col);
-      const U16s tops = hn::BitCast(kU16, top_bytes(x + col));
-      U8s signs = hn::BitCast(kU8, hn::ShiftRightSame(tops, kPacked ? 4 : 8 - format.bits()));
-      if (!kPacked && format.specials == numerics::Specials::kNegativeZeroIsNan) {
-        signs = hn::IfThenZeroElse(hn::Eq(unsigned_codes, hn::Zero(kU8)), signs);
-      }
-      U8s codes = hn::OrAnd(unsigned_codes, signs, sign_bit);
-      if (!kPacked && format.is_integer()) {
-        codes = hn::MaskedSubOr(unsigned_codes, hn::TestBit(signs, sign_bit), hn::Zero(kU8), unsigned_codes);
-      }
-      if constexpr (kPacked) {
-        const U16s pairs = hn::BitCast(kU16, codes);
-        store_up_to(hn::TruncateTo(kHalfU8, hn::Or(pairs, hn::ShiftRight<4>(pairs))), kHalfU8, out + (col >> 1),
-                    (writable - col + 1) >> 1);
-      } else {
-        store_up_to(codes, kU8, out + col, writable - col);
+        streamer.follow(to);
       }
     }
-    if (kPacked && cols % 2 != 0) {
-      out[cols / 2] &= 0xF;
+    if (last_bytes != 0) {
+      Prefetch::fetch<T>(ahead);
+      store_up_to(hn::And(rounder(row, whole), last_mask), Tag(), to, staged ? kChunkBytes : last_bytes);
+      to += last_bytes;
     }
-    if (staged && (row_bytes != q.row_bytes || row + 1 == tile.region.rows)) {
-      streamer.finish(out + row_bytes);
-      streamer.start(out + row_bytes, first + (row + 1) * q.row_bytes);
+    if (!staged) {
+      to += pitch - row_bytes;
+    } else if (row_bytes != pitch || index + 1 == tile.region.rows) {
+      streamer.finish(to);
+      streamer.start(to, first + (index + 1) * pitch);
     }
   }
 }
 
 template <class Rounder, class T>
 void encode_with(const Tile<T>& tile, const QuantizeTarget& target, Grid grid, const TileWorkspace& workspace) {
-  (target.q.is_packed() ? encode_rows<Rounder, true, T> : encode_rows<Rounder, false, T>)(tile, target, grid,
-                                                                                          workspace);
+  encode_rows(Rounder(numerics::spec(target.q.scheme.format)), tile, target, grid, workspace);
 }
 
-template <Multipliers kKind, class T>
-void encode_by_kind(const Tile<T>& tile, const QuantizeTarget& target, Grid grid, const TileWorkspace& workspace) {
-  const Scheme& scheme = target.q.scheme;
-  const bool stochastic = scheme.rounding == Rounding::kStochastic;
-  using Shifting = ShiftRounder<kKind == Multipliers::kEach>;
-  if constexpr (Shifting::kAvailable && sizeof(T) == 2 && kKind != Multipliers::kTwo) {
+/// Returns false, having written nothing, unless `Rounder` can take the tile's scales as thresholds.
+template <class Rounder, class T>
+bool encode_by_thresholds(const Tile<T>& tile, const QuantizeTarget& target, Grid grid,
+                          const TileWorkspace& workspace) {
+  if constexpr (Rounder::kAvailable && sizeof(T) == 2) {
+    const Scheme& scheme = target.q.scheme;
     const bool powers_of_two = scheme.rule == ScaleRule::kPow2 || scheme.scale_format == Format::kE8M0;
-    if (powers_of_two && !stochastic && Shifting::arrange(scheme.format, grid.count(), workspace)) {
-      encode_with<Shifting>(tile, target, grid, workspace);
-      return;
+    if (powers_of_two &&
+        Rounder::Factors::arrange(Rounder::threshold(numerics::spec(scheme.format)), grid.count(), workspace)) {
+      encode_with<Rounder>(tile, target, grid, workspace);
+      return true;
     }
   }
-  FloatRounder<kKind, false>::arrange(workspace.multipliers, grid.count());
-  if (stochastic) {
-    encode_with<FloatRounder<kKind, true>>(tile, target, grid, workspace);
-  } else {
-    encode_with<FloatRounder<kKind, false>>(tile, target, grid, workspace);
+  return false;
+}
+
+template <Scales kKind, class T>
+void encode_by_kind(const Tile<T>& tile, const QuantizeTarget& target, Grid grid, const TileWorkspace& workspace) {
+  constexpr bool kPerColumn = kKind == Scales::kEach;
+  const bool stochastic = target.q.scheme.rounding == Rounding::kStochastic;
+  const bool packed = target.q.is_packed();
+  const auto by_thresholds = packed ? encode_by_thresholds<NibbleRounder<Thresholds<kPerColumn>>, T>
+                                    : encode_by_thresholds<ShiftRounder<kPerColumn>, T>;
+  if (kKind != Scales::kTwo && !stochastic && by_thresholds(tile, target, grid, workspace)) {
+    return;
   }
+  Multipliers<kKind>::arrange(workspace.multipliers, grid.count());
+  const auto to_nibbles =
+      stochastic ? encode_with<StochasticNibbleRounder<kKind>, T> : encode_with<NibbleRounder<Multipliers<kKind>>, T>;
+  const auto to_bytes =
+      stochastic ? encode_with<FloatRounder<kKind, true>, T> : encode_with<FloatRounder<kKind, false>, T>;
+  (packed ? to_nibbles : to_bytes)(tile, target, grid, workspace);
 }
 
 /// May reorder `workspace.multipliers`.
 template <class T>
 void encode_tile(const Tile<T>& tile, const QuantizeTarget& target, Grid grid, const TileWorkspace& workspace) {
-  constexpr Multipliers kShortBlocks = kLanes == 16 ? Multipliers::kTwo : Multipliers::kOne;
+  constexpr Scales kShortBlocks = kLanes == 16 ? Scales::kTwo : Scales::kOne;
   if (target.q.col_shift == 0) {
-    encode_by_kind<Multipliers::kEach>(tile, target, grid, workspace);
+    encode_by_kind<Scales::kEach>(tile, target, grid, workspace);
   } else if (target.q.col_shift == 4) {
     encode_by_kind<kShortBlocks>(tile, target, grid, workspace);
   } else {
-    encode_by_kind<Multipliers::kOne>(tile, target, grid, workspace);
+    encode_by_kind<Scales::kOne>(tile, target, grid, workspace);
   }
 }
 

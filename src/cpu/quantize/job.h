@@ -17,6 +17,7 @@ struct WideAmax {
   Axis axis = Axis::kRow;
   bool per_line = false;  ///< or else one for the tensor
   bool hadamard = false;
+  Index line_length = INT64_MAX;  ///< of a column, if it is known
 };
 
 struct QuantizeTarget {
@@ -62,6 +63,9 @@ struct TileJob {
 
 /// The buffers that a tile needs, carved from one slab.
 struct TileWorkspace {
+  static constexpr Index kRandomRows = 4;
+  static constexpr Index kRandomAlignment = 512;
+
   TileWorkspace(std::byte* slab, Index height, Index width) {
     const Index elements = height * width;
     const Index blocks = std::max(elements / 16 + width, height) + 64;
@@ -69,16 +73,16 @@ struct TileWorkspace {
       bytes += round_up(count * 4, 64);
       return slab == nullptr ? nullptr : static_cast<void*>(slab + bytes - round_up(count * 4, 64));
     };
-    amax = static_cast<float*>(take(std::max(elements / 4 + 128, blocks + 64)));
+    amax = static_cast<float*>(take(blocks + 64));
     multipliers = static_cast<float*>(take(blocks));
     stored = static_cast<std::uint32_t*>(take(blocks));
     globals = static_cast<float*>(take(blocks));
     thresholds = take(blocks);
     codes = static_cast<std::uint8_t*>(take(elements / 4 + 16));
-    random = static_cast<std::uint32_t*>(take(round_up(width, 512) / 4));
+    random = static_cast<std::uint8_t*>(take(std::min(height, kRandomRows) * round_up(width, kRandomAlignment) / 4));
     staged = take(elements);
     transformed = take(elements / 2);
-    errors = static_cast<float*>(take(elements / 8 + 4 * blocks));
+    candidates = static_cast<float*>(take(6 * blocks));
   }
 
   float* amax;
@@ -87,10 +91,10 @@ struct TileWorkspace {
   float* globals;
   void* thresholds;
   std::uint8_t* codes;
-  std::uint32_t* random;
+  std::uint8_t* random;
   void* staged;
   void* transformed;
-  float* errors;
+  float* candidates;
   Index bytes = 0;
 };
 

@@ -8,11 +8,30 @@
 #endif
 
 #include "cpu/quantize/job.h"
+#include "cpu/simd/even_odd-inl.h"
 #include "cpu/simd/read-inl.h"
-#include "nybble/numerics/hadamard.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
+
+/// The share of the next tile that one step fetches. Short steps have none, since it would hold up their own loads.
+struct Prefetch {
+  const std::byte* data;
+  Index row_bytes;
+  Index chunk_bytes;  ///< to move on by for each `kChunk` columns of this tile
+
+  [[nodiscard]] const std::byte* at(Index row, Index col) const {
+    return data + row * row_bytes + col / kChunk * chunk_bytes;
+  }
+
+  /// Enough for `kChunk` elements.
+  template <class T>
+  static HWY_INLINE void fetch(const std::byte* from) {
+    for (Index line = 0; line < kChunk * Index{sizeof(T)}; line += 64) {
+      __builtin_prefetch(from + line);
+    }
+  }
+};
 
 template <class T>
 struct Tile {
@@ -20,15 +39,22 @@ struct Tile {
   Index stride;
   Region region;
   Index width;
-  Lookahead next;
+  Prefetch next;
 
   [[nodiscard]] const T* row(Index index) const { return data + index * stride; }
+
+  /// The same tile, with half of its share of the next one.
+  [[nodiscard]] Tile with_half(bool second) const {
+    const Prefetch half{next.data, next.row_bytes, next.chunk_bytes / 2};
+    return {data, stride, region, width, {half.at(0, second ? width : 0), half.row_bytes, half.chunk_bytes}};
+  }
 };
 
 template <class T>
 Tile<T> load_tile(const TileJob& job, const TileWorkspace& workspace) {
   const Matrix& x = job.x;
-  Tile<T> tile{pointer_cast<const T>(x.data), x.row_stride, job.region, job.width, job.lookahead};
+  const Prefetch next{job.lookahead.data, job.lookahead.row_bytes, kChunk * job.lookahead.element_bytes};
+  Tile<T> tile{pointer_cast<const T>(x.data), x.row_stride, job.region, job.width, next};
   // Reading on past the end of a row is safe while that stays within the rows below.
   const Index below = (x.rows - job.region.rows) * x.row_stride;
   const Index padding = job.width - job.region.cols;
@@ -54,86 +80,34 @@ HWY_INLINE void with_tile(const TileJob& job, const TileWorkspace& workspace, co
   }
 }
 
+/// The blocks of a tile, padding included, in the row-major order of every per-block buffer.
+struct Grid {
+  Index rows;
+  Index cols;
+
+  [[nodiscard]] Index count() const { return rows * cols; }
+};
+
+template <class T>
+Grid grid_of(const Tile<T>& tile, const QuantizedMatrix& q) {
+  return {((tile.region.rows - 1) >> q.row_shift) + 1, ((tile.width - 1) >> q.col_shift) + 1};
+}
+
+/// Stores `rule(block)` for whole vectors of blocks. The buffers have room for that.
+template <class Rule>
+HWY_INLINE void apply_rule(Index count, float* HWY_RESTRICT multipliers, u32* HWY_RESTRICT stored, Rule rule) {
+  const Index padded = round_up(count, kLanes);
+  NYBBLE_INDEPENDENT_ITERATIONS
+  for (Index i = 0; i < padded; ++i) {
+    const numerics::BlockScale scale = rule(i);
+    multipliers[i] = scale.multiplier;
+    stored[i] = scale.stored;
+  }
+}
+
 HWY_INLINE float element(const float* x, Index index) { return x[index]; }
 HWY_INLINE float element(const BFloat16* x, Index index) {
   return numerics::from_bfloat16(pointer_cast<const u16>(x)[index]);
-}
-
-/// Transforms 16 rows of `count` columns. The compiler vectorises across the columns.
-template <class T>
-HWY_INLINE void hadamard_down(const T* HWY_RESTRICT x, Index stride, Index count, u16* HWY_RESTRICT out) {
-  NYBBLE_INDEPENDENT_ITERATIONS
-  for (Index col = 0; col < count; ++col) {
-    float values[numerics::kHadamardRun];
-#pragma GCC unroll 16
-    for (Index i = 0; i < numerics::kHadamardRun; ++i) {
-      values[i] = element(x, i * stride + col);
-    }
-    numerics::hadamard(values);
-#pragma GCC unroll 16
-    for (Index i = 0; i < numerics::kHadamardRun; ++i) {
-      out[i * count + col] = numerics::to_bfloat16(values[i]);
-    }
-  }
-}
-
-/// Transforms the runs of one row: `numerics::hadamard`, with each butterfly's partner in another lane or vector.
-template <class T>
-HWY_INLINE void hadamard_along(const T* x, Index count, BFloat16* out) {
-  constexpr Index kVectors = numerics::kHadamardRun / kLanes;
-  static constexpr auto kWeights = [] {
-    std::array<float, numerics::kHadamardRun> weights{};
-    for (int i = 0; i < numerics::kHadamardRun; ++i) {
-      weights[i] = numerics::hadamard_weight(i);
-    }
-    return weights;
-  }();
-  const U32s lane = hn::Iota(kU32, 0);
-  const F32s first_to_plus_zero = hn::IfThenZeroElse(hn::FirstN(kF32, 1), hn::SignBit(kF32));
-  for (Index start = 0; start < count; start += numerics::kHadamardRun) {
-    F32s run[kVectors];
-    for (Index v = 0; v < kVectors; ++v) {
-      run[v] = hn::Mul(load_floats(x + start + v * kLanes), hn::LoadU(kF32, kWeights.data() + v * kLanes));
-      run[v] = v == 0 ? hn::Add(run[v], first_to_plus_zero) : run[v];
-#pragma GCC unroll 4
-      for (int stage = 0; stage < kLaneBits; ++stage) {
-        const auto partner = hn::IndicesFromVec(kF32, hn::Xor(lane, hn::Set(kU32, 1U << stage)));
-        const F32s sign = hn::BitCast(kF32, hn::ShiftLeft<31>(hn::ShiftRightSame(lane, stage)));
-        run[v] = hn::Add(hn::TableLookupLanes(run[v], partner), hn::Xor(run[v], sign));
-      }
-    }
-    for (Index span = 1; span < kVectors; span *= 2) {
-      for (Index pair = 0; pair < kVectors / 2; ++pair) {
-        const Index low = pair + (pair & -span);
-        const F32s difference = hn::Sub(run[low], run[low + span]);
-        run[low] = hn::Add(run[low], run[low + span]);
-        run[low + span] = difference;
-      }
-    }
-    for (Index v = 0; v < kVectors; ++v) {
-      store_floats(run[v], out + start + v * kLanes, kLanes);
-    }
-  }
-}
-
-/// The tile after the Hadamard transform along `axis`, which keeps all 16 results of a ragged run.
-template <class T>
-HWY_NOINLINE Tile<BFloat16> transform_tile(const Tile<T>& tile, Axis axis, const TileWorkspace& workspace) {
-  constexpr Index kRun = numerics::kHadamardRun;
-  auto* out = static_cast<u16*>(workspace.transformed);
-  Region region = tile.region;
-  if (axis == Axis::kRow) {
-    region.cols = round_up(region.cols, kRun);
-    for (Index row = 0; row < region.rows; ++row) {
-      hadamard_along(tile.row(row), tile.width, pointer_cast<BFloat16>(out) + row * tile.width);
-    }
-  } else {
-    region.rows = round_up(region.rows, kRun);
-    for (Index row = 0; row < region.rows; row += kRun) {
-      hadamard_down(tile.row(row), tile.stride, tile.width, out + row * tile.width);
-    }
-  }
-  return {pointer_cast<const BFloat16>(out), tile.width, region, tile.width, tile.next};
 }
 
 }  // namespace nybble::cpu::HWY_NAMESPACE

@@ -8,6 +8,7 @@
 
 #include "cpu/quantize/encode-inl.h"
 #include "cpu/quantize/fit-inl.h"
+#include "cpu/quantize/hadamard-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
@@ -67,11 +68,8 @@ void measure_tile(const TileJob& job, std::span<const WideAmax> requests) {
   const TileWorkspace workspace(job.workspace, job.height, job.width);
   with_tile(job, workspace, [&](const auto& tile) HWY_ATTR {
     for (const WideAmax& request : requests) {
-      if (request.hadamard) {
-        measure(transform_tile(tile, request.axis, workspace), request, workspace);
-      } else {
-        measure(tile, request, workspace);
-      }
+      const auto own = requests.size() == 1 ? tile : tile.with_half(&request != requests.data());
+      request.hadamard ? measure_transformed(own, request, workspace) : measure(own, request, workspace);
     }
   });
 }
@@ -85,10 +83,11 @@ void quantize_tile(const TileJob& job, std::span<const QuantizeTarget> targets) 
   }
   with_tile(job, workspace, [&](const auto& tile) HWY_ATTR {
     for (const QuantizeTarget& target : targets) {
+      const auto own = targets.size() == 1 ? tile : tile.with_half(&target != targets.data());
       if (target.q.scheme.hadamard) {
-        quantize_into(transform_tile(tile, target.q.axis, workspace), target, workspace);
+        quantize_into(transform_tile(own, target.q.axis, workspace), target, workspace);
       } else {
-        quantize_into(tile, target, workspace);
+        quantize_into(own, target, workspace);
       }
     }
   });

@@ -6,6 +6,7 @@
 #include "core/backend.h"
 #include "core/fit.h"
 #include "cpu/parallel.h"
+#include "cpu/pieces.h"
 #include "nybble/numerics/hadamard.h"
 
 namespace nybble::cpu {
@@ -13,6 +14,7 @@ namespace {
 
 constexpr Index kLongestWholeRow = 65536;     // elements that stay in L2
 constexpr Index kLargerThanCache = 12 << 20;  // elements, with their codes
+constexpr Index kTileReadOnce = 32768;
 constexpr double kCyclesPerElement = 0.3;
 
 TileJob job_of(const SourceTile& tile, const TileNeeds& needs, std::byte* workspace) {
@@ -27,8 +29,8 @@ TileJob job_of(const SourceTile& tile, const TileNeeds& needs, std::byte* worksp
 }
 
 template <class Body>
-void for_each_tile(const Context& ctx, const Matrix& x, const TileNeeds& needs, const Body& body) {
-  const Tiling tiling(x, needs);
+void for_each_tile(const Context& ctx, const Matrix& x, const TileNeeds& needs, Index elements, const Body& body) {
+  const Tiling tiling(x, needs, elements);
   const Index count = tiling.count();
   const int threads = threads_for(ctx, kCyclesPerElement * static_cast<double>(x.rows * x.cols));
   const Scratch scratch(ctx, threads, TileWorkspace(nullptr, tiling.rows, tiling.cols).bytes);
@@ -39,11 +41,8 @@ void for_each_tile(const Context& ctx, const Matrix& x, const TileNeeds& needs, 
   });
 }
 
-/// A contiguous matrix as one long row, for work that does not care where rows end. Short rows would waste lanes.
-Matrix flattened(const Matrix& x) {
-  return x.col_stride == 1 && x.row_stride == x.cols ? Matrix{x.data, x.dtype, 1, x.rows * x.cols, x.rows * x.cols, 1}
-                                                     : x;
-}
+/// The elements of `x`, in the order that is quickest to read.
+Matrix in_any_order(const Matrix& x) { return flattened(x.col_stride != 1 && x.row_stride == 1 ? x.transposed() : x); }
 
 void add_needs(TileNeeds& needs, const QuantizedTensor& q) {
   const Block block = q.scheme.block;
@@ -145,6 +144,7 @@ WideAmax TileQuantizer::amax_of(std::size_t output, Index part) const {
   WideAmax amax = amaxes_[output];
   if (amax.per_line) {
     amax.out += part * (amax.axis == Axis::kRow ? rows_ / parts_ : cols_);
+    amax.line_length = round_up(rows_ / parts_, amax.hadamard ? numerics::kHadamardRun : 1);
   }
   return amax;
 }
@@ -203,7 +203,8 @@ void TileQuantizer::measure_all(const Matrix& x) const {
   const bool plain = std::ranges::none_of(requests_, [](const WideAmax& r) { return r.per_line || r.hadamard; });
   for (Index part = 0; part < parts_; ++part) {
     const Requests requests = requests_of(part);
-    for_each_tile(ctx_, plain ? flattened(part_of(x, part)) : part_of(x, part), plain ? TileNeeds{} : needs_,
+    for_each_tile(ctx_, plain ? in_any_order(part_of(x, part)) : part_of(x, part), plain ? TileNeeds{} : needs_,
+                  plain ? kTileReadOnce : Tiling::kSmallTile,
                   [&](const TileJob& job) { measure_(job, std::span(requests).first(request_count_)); });
   }
 }
@@ -218,7 +219,8 @@ void TileQuantizer::cast_all(const Matrix& x) const {
       q.rows = matrix.rows;
       q.cols = q.row_bytes = matrix.cols;
     }
-    for_each_tile(ctx_, matrix, needs_, [&](const TileJob& job) { cast_(job, std::span(targets).first(count_)); });
+    for_each_tile(ctx_, matrix, needs_, Tiling::kSmallTile,
+                  [&](const TileJob& job) { cast_(job, std::span(targets).first(count_)); });
   }
 }
 
@@ -227,7 +229,8 @@ void amax(const Context& ctx, const TensorView& x, const TensorView& out) {
   *request.out = 0;
   if (x.count() != 0) {
     MeasureTile* kernel = measure_tile_kernel();
-    for_each_tile(ctx, flattened(matrix_of(x)), {}, [&](const TileJob& job) { kernel(job, {&request, 1}); });
+    for_each_tile(ctx, in_any_order(matrix_of(x)), {}, kTileReadOnce,
+                  [&](const TileJob& job) { kernel(job, {&request, 1}); });
   }
 }
 

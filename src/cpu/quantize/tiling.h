@@ -15,14 +15,16 @@ struct TileNeeds {
 };
 
 struct Tiling {
-  static constexpr Index kSmallTile = 12288;  // elements that stay in L1 from the amax to the cast
+  static constexpr Index kSmallTile = 8192;  // elements that stay in L1 from the amax to the cast
+  static constexpr Index kTallTile = 65536;  // and in L2
 
   /// Reads only the shape and strides of `x`, which is not empty.
   Tiling(const Matrix& x, const TileNeeds& needs, Index elements = kSmallTile) : whole{0, 0, x.rows, x.cols} {
     // A column-major source is read a cache line or two from each column.
     const Index least_rows = std::max<Index>(needs.rows, x.col_stride != 1 && x.row_stride == 1 ? 64 : 1);
     // Taller tiles stay wide enough for each row to be a long read.
-    const Index widest = least_rows == 1 ? elements : (x.col_stride == 1 ? 1024 : 256);
+    const Index widest =
+        least_rows == 1 ? elements : (x.col_stride == 1 ? std::max<Index>(kTallTile / least_rows, 1024) : 256);
     cols = round_up(ceil_div(x.cols, needs.whole_rows ? 1 : ceil_div(x.cols, widest)), needs.cols);
     rows = std::min(ceil_div(elements, cols * least_rows) * least_rows, round_up(x.rows, needs.padded_rows));
     across = ceil_div(x.cols, cols);

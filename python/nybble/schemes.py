@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 import functools
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,7 @@ FORMATS: tuple[str, ...] = tuple(_core.format_names())
 SCHEMES: tuple[str, ...] = tuple(_core.scheme_names())
 """The names of the built-in schemes, as `quantize` and `scheme` take them."""
 
-WHOLE_BLOCKS = {"tensor": (0, 0), "row": (1, 0)}
+_WHOLE_BLOCKS = {"tensor": (0, 0), "row": (1, 0)}
 _FIELD_TYPES: dict[str, type | tuple[type, ...]] = {
     "block": (str, tuple),
     "scale_max": (int, float),
@@ -60,12 +61,22 @@ class Scheme:
         fields = dict(vars(self))
         for name, value in fields.items():
             check_type(name, value, _FIELD_TYPES.get(name, str))
-        block = WHOLE_BLOCKS.get(self.block.lower()) if isinstance(self.block, str) else self.block
+        block = _WHOLE_BLOCKS.get(self.block.lower()) if isinstance(self.block, str) else self.block
         if block is None or len(block) != 2 or not all(isinstance(size, int) and 0 <= size < 2**31 for size in block):
             raise ArgumentError(f"block is {self.block!r}, expected 'tensor', 'row', (1, N) or (N, N)")
         native = _core.Scheme(**fields | {"block": block})
         # Equal schemes must compare equal however they were spelt.
         vars(self).update(_fields_of(native), native=native)
+
+    @property
+    def block_shape(self) -> tuple[int, int]:
+        """The lines and the elements of each line that share a scale, with 0 for all."""
+        return _WHOLE_BLOCKS[self.block] if isinstance(self.block, str) else self.block
+
+    @property
+    def codes_per_byte(self) -> int:
+        """2 for 4-bit elements, else 1."""
+        return 2 if self.format == "e2m1" else 1
 
     def replace(self, **changes: Any) -> Scheme:
         """A copy with some fields changed."""
@@ -78,18 +89,34 @@ class Scheme:
         check_type("chip", chip, str)
         return from_native(self.native.on(chip))
 
+    def __str__(self) -> str:
+        """The name of the nearest built-in scheme, and any fields that differ from it."""
+
+        def changes(name: str) -> list[str]:
+            pairs = zip(dataclasses.asdict(self).items(), dataclasses.astuple(_named(name)), strict=True)
+            return [f"{field}={own!r}" for (field, own), other in pairs if own != other]
+
+        name = min(SCHEMES, key=lambda name: len(changes(name)))
+        return f"{name} with {', '.join(changes(name))}" if changes(name) else name
+
     def __reduce__(self) -> tuple[type[Scheme], tuple[Any, ...]]:
         return Scheme, dataclasses.astuple(self)
 
 
 def _fields_of(native: _core.Scheme) -> dict[str, Any]:
     fields = native.fields()
-    names = {block: name for name, block in WHOLE_BLOCKS.items()}
+    names = {block: name for name, block in _WHOLE_BLOCKS.items()}
     return fields | {"block": names.get(fields["block"], fields["block"])}
 
 
 def from_native(native: _core.Scheme) -> Scheme:
     return Scheme(**_fields_of(native))
+
+
+@functools.lru_cache(maxsize=256)
+def from_literal(text: str) -> Scheme:
+    """From the `repr` of a tuple of its fields, which is how compiled graphs and saved states name a scheme."""
+    return Scheme(*ast.literal_eval(text))
 
 
 @functools.lru_cache(maxsize=64)

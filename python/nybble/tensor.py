@@ -105,7 +105,7 @@ class QuantizedTensor:
         raise ArgumentTypeError("a QuantizedTensor is no array: use its dequantize(), or its data for the codes")
 
     def __repr__(self) -> str:
-        name = next((name for name in schemes.SCHEMES if schemes.scheme(name) == self.scheme), self.scheme)
+        name = str(self.scheme)
         return f"QuantizedTensor(shape={self.shape}, scheme={name!r}, axis={self.axis!r}, dtype={self.dtype!r})"
 
 

@@ -118,6 +118,10 @@ def test_eval_gives_the_loss_of_transformers_and_pytorchs_divergence():
     assert scores["kl_divergence"] == pytest.approx(divergence.item(), rel=1e-3)
     assert min(scores["prompt_tokens_per_second"], scores["generated_tokens_per_second"]) > 0
     assert "KL" not in run("eval", "out", *options).stdout
+    rounded = te.from_pretrained("out", activations="mxfp4")(windows, labels=windows)
+    scores = json.loads(run("eval", "out", "--inputs", "mxfp4", *options, "--json").stdout)
+    assert scores["perplexity"] == pytest.approx(math.exp(rounded.loss.item()), rel=1e-4)
+    assert rounded.loss != own.loss
 
 
 def test_a_byte_order_mark_and_line_endings_change_no_token(tmp_path):

@@ -243,3 +243,41 @@ def test_packed_layers_can_be_offloaded(tmp_path):
 
     assert all(x.is_meta for x in model.model.layers.buffers())
     assert error(logits(model), logits(files.model)) < 1e-5
+
+
+def test_a_scheme_for_activations_rounds_every_input_and_changes_no_file(tmp_path):
+    te.quantize_weights(tiny_model("llama"), "mxfp4").save_pretrained(tmp_path / "in")
+    expected = te.quantize_weights(tiny_model("llama"), "mxfp4", activations="mxint8")
+
+    model = te.from_pretrained(tmp_path / "in", activations="MXINT8")
+    model.save_pretrained(tmp_path / "out")
+
+    assert torch.equal(logits(model), logits(expected))
+    assert not torch.equal(logits(model), logits(te.from_pretrained(tmp_path / "out")))
+    assert_same_tensors(stored(tmp_path / "out"), stored(tmp_path / "in"))
+
+
+def test_a_scheme_for_activations_needs_packed_layers(tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path)
+
+    with pytest.raises(nybble.ArgumentError, match="activations is mxint8, but only packed layers"):
+        te.from_pretrained(tmp_path, activations="mxint8")
+
+
+def test_a_model_saves_a_layer_that_was_packed_by_hand(tmp_path):
+    """In a new process, where nothing else has told transformers of packed layers."""
+    program = """
+import sys, torch, transformers, nybble, nybble.pytorch as te
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+layer = model.model.layers[0].mlp.down_proj
+te.pack(layer, weight=nybble.quantize(layer.weight.detach(), "mxfp4"))
+model.save_pretrained(sys.argv[2])
+"""
+    model = tiny_model("llama")
+    model.save_pretrained(tmp_path / "in")
+
+    subprocess.run([sys.executable, "-c", program, tmp_path / "in", tmp_path / "out"], check=True)
+
+    opened = te.packed_weights(te.from_pretrained(tmp_path / "out").model.layers[0].mlp.down_proj)["weight"]
+    expected = nybble.quantize(model.model.layers[0].mlp.down_proj.weight.detach(), "mxfp4")
+    assert torch.equal(opened.values.dequantize(), expected.dequantize())

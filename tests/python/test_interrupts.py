@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import nybble
 import nybble.pytorch as te
-from nybble import recipe
+from nybble import fitting, recipe
 from nybble.checkpoint import writer
 from nybble.cli import app
 from nybble.pytorch.ptq import in_place
@@ -83,3 +83,21 @@ def test_quantizing_in_memory_goes_on_where_it_stopped(monkeypatch):
     te.quantize_weights(model, "mxfp4")
 
     assert logits(model).equal(logits(te.quantize_weights(tiny_model("llama"), "mxfp4")))
+
+
+@pytest.mark.parametrize("shapes", [[(16384, 8192), (8192, 16384)], [(8000, 16, 4096), (8000, 4096, 1024)]])
+def test_a_product(shapes):
+    a, b = (ones(*shape) for shape in shapes)
+
+    with interrupted_within_a_call():
+        nybble.matmul(a, b, out_dtype="bfloat16")
+
+    assert nybble.matmul(ones(300, 400), ones(400, 500)).eq(400).all()
+
+
+def test_gptq():
+    w = ones(16384, 6144)
+    like, factors = nybble.quantize(w, "mxfp4"), torch.zeros(6144, 6144)
+
+    with interrupted_within_a_call():
+        fitting.recode(w, like, factors=factors)

@@ -37,7 +37,7 @@ PYTHON_ROWS = [
     "_arguments",
     "_core errors",
 ]
-LAZY_ENTRIES = {"pytorch/pretrained.py", "pytorch/ptq/in_place.py"}
+LAZY_ENTRIES = {"pytorch/pretrained.py", "pytorch/packed_saving.py"}
 """These offer checkpoints under `te.`, and import them only when they are called."""
 
 

@@ -271,3 +271,8 @@ def test_the_amax_after_a_hadamard_transform_can_come_from_small_values(target, 
     q = nybble.quantize(x if axis == "row" else x.T.contiguous(), nybble.scheme("nvfp4", hadamard=True), axis=axis)
 
     assert q.stored_global.item() == 4
+
+
+def test_a_scheme_prints_as_the_nearest_name_and_what_differs():
+    assert [str(nybble.scheme(name)) for name in nybble.SCHEMES] == list(nybble.SCHEMES)
+    assert str(nybble.scheme("nvfp4", hadamard=True)) == "nvfp4 with hadamard=True"

@@ -96,3 +96,24 @@ def test_a_quantized_tensor_loads_without_running_code(tmp_path):
 
     with torch.serialization.safe_globals([nybble.QuantizedTensor, nybble.Scheme]):
         assert_same_quantized(torch.load(tmp_path / "q.pt", weights_only=True), q)
+
+
+def test_a_later_version_is_refused():
+    layer = stored_layer()
+    state = layer.state_dict()
+    state._metadata[""]["version"] = 2
+
+    with pytest.raises(RuntimeError, match="saved in version 2"):
+        layer.load_state_dict(state)
+    with pytest.raises(nybble.ArgumentError, match="version 2"):
+        fused_adam(layer).load_state_dict(fused_adam(layer).state_dict() | {"version": 2})
+
+
+def test_buffers_that_mean_something_else_are_refused(tmp_path):
+    model = te.quantize_weights(tiny_model("llama"), "nvfp4")
+    model.save_pretrained(tmp_path)
+
+    with pytest.raises(RuntimeError, match=r"saved as .*global amax.* but holds .*global divisor"):
+        te.from_pretrained(tmp_path).load_state_dict(model.state_dict())
+    with pytest.raises(RuntimeError, match=r"saved as .*e4m3 codes.* but holds .*e5m2 codes"):
+        packed_layer(nybble.scheme("fp8", format="e5m2")).load_state_dict(packed_layer("fp8").state_dict())

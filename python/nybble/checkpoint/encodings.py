@@ -10,7 +10,6 @@ import math
 
 import torch
 
-from nybble import schemes
 from nybble.errors import CheckpointError
 from nybble.pytorch.packed_weight import PackedWeight
 from nybble.schemes import Scheme
@@ -99,9 +98,9 @@ def encoding_for(dialect: str, scheme: Scheme) -> Encoding:
 def part_shapes(scheme: Scheme, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
     """Of a weight's tensors, where each matrix of a stack has its own scales."""
     *stack, rows, columns = shape
-    across, along = schemes.WHOLE_BLOCKS[scheme.block] if isinstance(scheme.block, str) else scheme.block
+    across, along = scheme.block_shape
     return {
-        "codes": (*stack, rows, math.ceil(columns / 2) if scheme.format == "e2m1" else columns),
+        "codes": (*stack, rows, math.ceil(columns / scheme.codes_per_byte)),
         "scales": (*stack, math.ceil(rows / across) if across else 1, math.ceil(columns / along) if along else 1),
         "global_scale": tuple(stack),
         "input_scale": tuple(stack),

@@ -24,7 +24,6 @@ from nybble.checkpoint.saving import save_pretrained
 from nybble.checkpoint.stored import stem_of
 from nybble.errors import ArgumentError, CheckpointError
 from nybble.pytorch.packed import pack, untie
-from nybble.pytorch.ptq.in_place import watch_other_holders
 
 _METHOD = "nybble"
 _OPTIONS = {"dtype", "attn_implementation", "generation_config", "use_kernels", "low_cpu_mem_usage"}
@@ -149,5 +148,4 @@ def load(
         if quantization.main is not None:
             model.config.quantization_config = copy.deepcopy(quantization.main)
         model.save_pretrained = functools.partial(save_pretrained, model, sorted_contents[0], quantization)
-        watch_other_holders()
     return model

@@ -40,12 +40,17 @@ def evaluate(
     length: Annotated[int, typer.Option(min=2, help="Tokens in each window.")] = 512,
     generate: Annotated[int, typer.Option(min=0, help="Tokens to generate, for their speed.")] = 32,
     activations: Annotated[bool, typer.Option(help="Round inputs if the checkpoint says so.")] = True,
+    inputs: Annotated[
+        str | None, typer.Option(metavar="SCHEME", help="Round inputs to this scheme instead, such as mxint8.")
+    ] = None,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     as_json: common.AsJson = False,
     trust_remote_code: common.TrustRemoteCode = False,
 ) -> None:
     """Measure a language model's perplexity, its KL divergence from the original, and its tokens a second."""
     with common.plain_errors():
+        if inputs is not None and not activations:
+            raise nybble.ArgumentError("--inputs rounds the inputs, and --no-activations forbids that")
         common.require_models()
         from nybble.checkpoint import evaluation
         from nybble.checkpoint import text as texts
@@ -54,7 +59,9 @@ def evaluate(
         content = texts.reference_manual() if text is None else texts.read_text(text)
         where = common.checked_device(device)
         tokenizer = texts.load_tokenizer(locate(model, code=trust_remote_code), trust_remote_code)
-        own = _load(model, where, activations=activations, trust_remote_code=trust_remote_code)
+        own = _load(
+            model, where, activations=activations if inputs is None else inputs, trust_remote_code=trust_remote_code
+        )
         exact = None if original is None else _load(original, where, trust_remote_code=trust_remote_code)
         windows = texts.windows_of(content, tokenizer, samples, texts.longest_window(own.config, length))
         reference = None if exact is None else lambda index: evaluation.logits_of(exact, windows[index])

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 import functools
-import json
 import math
 from typing import Any
 
@@ -34,7 +34,7 @@ class Description:
     input_form: str
 
     def key(self) -> str:
-        return json.dumps(dataclasses.astuple(self))
+        return repr(dataclasses.astuple(self))
 
     def meaning(self) -> str:
         """How codes and scales decode, for a `state_dict`. Stored files have this text, so it must not change."""
@@ -89,11 +89,8 @@ class Description:
 
 @functools.cache
 def described(key: str) -> Description:
-    def scheme_of(fields: list[Any]) -> Scheme:
-        return Scheme(*(tuple(field) if isinstance(field, list) else field for field in fields))  # type: ignore[arg-type]
-
-    weights, shape, global_form, inputs, input_form = json.loads(key)
-    return Description(scheme_of(weights), tuple(shape), global_form, inputs and scheme_of(inputs), input_form)
+    weights, shape, global_form, inputs, input_form = ast.literal_eval(key)
+    return Description(Scheme(*weights), shape, global_form, inputs and Scheme(*inputs), input_form)
 
 
 def _empty_output(x: Tensor, codes: Tensor, *_: Any) -> Tensor:

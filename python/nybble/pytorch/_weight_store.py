@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from nybble import _core
 from nybble._arguments import dtype_name, refuse_unless
 from nybble.errors import ShapeError
 from nybble.pytorch._operators import operator
-from nybble.schemes import Scheme
+from nybble.schemes import Scheme, from_literal
 
 Tensor = torch.Tensor
 
@@ -25,19 +24,14 @@ def key_of(scheme: Scheme) -> str:
     return repr(dataclasses.astuple(scheme))
 
 
-@functools.lru_cache(maxsize=256)
-def scheme_of(key: str) -> Scheme:
-    return Scheme(*ast.literal_eval(key))
-
-
 @operator(lambda codes, key, shape, dtype: codes.new_empty(shape, dtype=dtype))
 def _stored_values(codes: Tensor, key: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return _core.stored_values(codes, scheme_of(key).native, shape, dtype_name("dtype", dtype))  # type: ignore[no-any-return]
+    return _core.stored_values(codes, from_literal(key).native, shape, dtype_name("dtype", dtype))  # type: ignore[no-any-return]
 
 
 @operator(lambda codes, key, values: None, mutates=["codes"])
 def _store_values(codes: Tensor, key: str, values: Tensor) -> None:
-    _core.store_values(codes, scheme_of(key).native, values)
+    _core.store_values(codes, from_literal(key).native, values)
     torch.autograd.graph.increment_version(codes)  # a backward pass may have saved them
 
 
@@ -67,7 +61,7 @@ class Store:
         dtype_name("the type of a quantized tensor", dtype)
         if not shape:
             raise ShapeError("a quantized tensor has shape [], expected at least 1 dimension")
-        nbytes = _core.stored_nbytes(scheme_of(key).native, shape)
+        nbytes = _core.stored_nbytes(from_literal(key).native, shape)
         return cls(torch.zeros(nbytes, dtype=torch.uint8, device=device), key, tuple(shape), dtype)
 
     def dequantized(self, dtype: torch.dtype | None = None) -> Tensor:
@@ -88,7 +82,7 @@ class Store:
 
     def initial_codes(self, values: Tensor) -> Tensor:
         """What `codes` are if `values` are the first ones."""
-        scheme, codes = scheme_of(self.key), torch.zeros_like(self.codes)
+        scheme, codes = from_literal(self.key), torch.zeros_like(self.codes)
         _store_values(codes, key_of(scheme.replace(amax_floor=max(scheme.amax_floor, self.initial_amax))), values)
         return codes
 

@@ -14,7 +14,7 @@ from nybble import schemes
 from nybble._arguments import check_type
 from nybble.errors import NybbleError, ShapeError
 from nybble.pytorch._dtypes import DTYPE_NAMES
-from nybble.pytorch._weight_store import Store, key_of, scheme_of
+from nybble.pytorch._weight_store import Store, key_of
 from nybble.schemes import Scheme
 
 Tensor = torch.Tensor
@@ -77,7 +77,7 @@ class QuantizedTensor(Tensor):
 
     @property
     def scheme(self) -> Scheme:
-        return scheme_of(self._store.key)
+        return schemes.from_literal(self._store.key)
 
     @property
     def scheme_key(self) -> str:

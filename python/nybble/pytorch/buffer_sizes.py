@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from nybble.schemes import WHOLE_BLOCKS, Scheme
+from nybble.schemes import Scheme
 
 ALIGNMENT = 256
 
@@ -18,8 +18,8 @@ def _round_up(size: Any, step: int) -> Any:
 
 def columnwise_nbytes(scheme: Scheme, depth: Any, lines: Any, packed: bool) -> Any:
     """The size of `QuantizedTensor::buffer()` for a [depth, lines] matrix, in arithmetic that takes symbolic sizes."""
-    across, along = WHOLE_BLOCKS[scheme.block] if isinstance(scheme.block, str) else scheme.block
-    per_byte = 2 if scheme.format == "e2m1" else 1
+    across, along = scheme.block_shape
+    per_byte = scheme.codes_per_byte
     scale_bytes = 4 if scheme.scale_format == "float32" else 1
     depth = _round_up(depth, 16) if scheme.hadamard else depth
     scale_lines = _ceil_div(lines, across) if across else 1

@@ -6,14 +6,11 @@ import logging
 from typing import TypeVar
 
 from torch import nn
-from torch.nn.utils import parametrize
 
 from nybble._arguments import check_type
 from nybble.errors import ArgumentError
-from nybble.pytorch.converted import (
-    converted_class,
-)
 from nybble.pytorch.layer_kinds import Patterns, matching, mixin_for, sensitive_layers
+from nybble.pytorch.mixins import mix_in
 from nybble.pytorch.module import QuantizingModule
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -23,17 +20,6 @@ logger = logging.getLogger("nybble")
 def _reason(module: nn.Module, role: str | None) -> str:
     mixin = mixin_for(module, role)
     return mixin if isinstance(mixin, str) else role or "not converted"
-
-
-def _mix_in(module: nn.Module, mixin: type) -> None:
-    original: type = type(module)
-    if parametrize.is_parametrized(module):  # its class must stay outermost, to be removed again
-        module.__class__ = type(
-            original.__name__, (converted_class(original.__bases__[0], mixin),), dict(vars(original))
-        )
-    else:
-        module.__class__ = converted_class(original, mixin)
-    module.create_states()  # type: ignore[operator]
 
 
 def shut_fast_paths(model: nn.Module) -> None:
@@ -80,7 +66,8 @@ def convert(model: ModuleT, *, include: Patterns = (), exclude: Patterns = ()) -
         if module not in skipped and not isinstance(module, QuantizingModule):
             mixin = mixin_for(module, sensitive.get(module))
             if not isinstance(mixin, str):
-                _mix_in(module, mixin)
+                mix_in(module, mixin)
+                module.create_states()  # type: ignore[operator]
     shut_fast_paths(model)
     if left := unquantized(model):
         logger.warning("nybble left unquantized: %s", ", ".join(f"{name} ({why})" for name, why in left.items()))

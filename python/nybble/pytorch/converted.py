@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,15 +13,15 @@ from torch import nn
 from nybble.errors import NybbleError
 from nybble.pytorch.experts import EvenExperts, RoutedExperts
 from nybble.pytorch.function import linear
+from nybble.pytorch.mixins import Mixin
 from nybble.pytorch.module import QuantizingModule
 from nybble.pytorch.state import LayerState
 
 Tensor = torch.Tensor
 
 
-class Converted(QuantizingModule):
-    original_class: type[nn.Module]
-    mixin: type[Converted]
+class Converted(Mixin, QuantizingModule):
+    class_prefix = "Quantized"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -30,19 +29,6 @@ class Converted(QuantizingModule):
 
     def create_states(self) -> None:
         self._nybble_states = {"": LayerState()}
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _new_converted, (self.original_class, self.mixin), self.__getstate__()  # type: ignore[no-untyped-call]
-
-
-@functools.cache
-def converted_class(original: type, mixin: type) -> type[Converted]:
-    fields = {"original_class": original, "mixin": mixin, "__module__": __name__}
-    return type(f"Quantized{original.__name__}", (mixin, original), fields)
-
-
-def _new_converted(original: type, mixin: type) -> Converted:
-    return object.__new__(converted_class(original, mixin))
 
 
 class ConvertedLinear(Converted):

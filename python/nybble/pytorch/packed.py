@@ -10,7 +10,6 @@ As under `te.convert`, a layer becomes a subclass of its own class, so peft and 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -38,8 +37,10 @@ from nybble.pytorch.function import Norm
 from nybble.pytorch.grouped_linear import GroupedLinear
 from nybble.pytorch.layer_kinds import mixin_for
 from nybble.pytorch.linear import Linear
+from nybble.pytorch.mixins import Mixin, mix_in
 from nybble.pytorch.module import QuantizingModule
 from nybble.pytorch.normalize import normalize
+from nybble.pytorch.packed_saving import watch_saving
 from nybble.pytorch.packed_weight import PARTS, PackedWeight
 from nybble.schemes import Scheme
 from nybble.tensor import QuantizedTensor
@@ -51,11 +52,10 @@ HALVES = ("gate_proj", "up_proj")
 _ROUTER_CLASS = re.compile(r"(Router|Gate|Gating)$")
 
 
-class Packed(nn.Module):
+class Packed(Mixin):
     """A packed layer. Its weight `w` is the buffers `w_codes`, `w_scales`, `w_global_scale`, `w_input_scale`."""
 
-    original_class: type[nn.Module]
-    mixin: type[Packed]
+    class_prefix = "Packed"
     _packed: dict[str, tuple[str, tuple[str, ...]]]  # by weight: the key of its description, and its buffers' names
 
     def _product(self, name: str, x: Tensor, bias: Tensor | None, m_splits: Tensor | None = None) -> Tensor:
@@ -90,9 +90,6 @@ class Packed(nn.Module):
             args[-1].append(f"{prefix[:-1] or 'the layer'} was saved as {metadata['packed']}, but holds {own}")
         else:
             super()._load_from_state_dict(state_dict, prefix, metadata, *args)
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _new_packed, (self.original_class, self.mixin), self.__getstate__()  # type: ignore[no-untyped-call]
 
     def __repr__(self) -> str:
         weights = ", ".join(f"{name}={weight.values}" for name, weight in packed_weights(self).items())
@@ -191,16 +188,6 @@ _MIXINS: dict[object, type[Packed]] = {
     ConvertedLlama4Experts: PackedLlama4Experts,
     ConvertedRouter: PackedRouter,
 }
-
-
-@functools.cache
-def _packed_class(original: type, mixin: type) -> type[Packed]:
-    fields = {"original_class": original, "mixin": mixin, "__module__": __name__}
-    return type(f"Packed{original.__name__}", (mixin, original), fields)
-
-
-def _new_packed(original: type, mixin: type) -> Packed:
-    return object.__new__(_packed_class(original, mixin))
 
 
 def _own_kind(layer: LinearBase) -> type[Packed] | str:
@@ -328,15 +315,14 @@ def pack(module: ModuleT, **weights: PackedWeight | QuantizedTensor) -> ModuleT:
     vars(module)["_packed"] = layout = {}
     for name, weight in given.items():
         q = weight.values
-        about = Description(q.scheme, q.shape, q.global_form, weight.activations, weight.input_form)
+        about = Description(q.scheme, tuple(q.shape), q.global_form, weight.activations, weight.input_form)
         layout[name] = about.key(), tuple(f"{name}_{part}" for part in PARTS)
         for part, tensor in weight.parts().items():
             module.register_buffer(f"{name}_{part}", tensor)
     if stand_in is Operand:
         vars(module)["weight"].key = layout["weight"][0]
-    original: type = module.original_class if isinstance(module, Converted) else type(module)
-    mixin: type = kind
-    module.__class__ = _packed_class(original, mixin)  # type: ignore[assignment]
+    mix_in(module, kind)
+    watch_saving(Packed)
     return module
 
 
@@ -357,14 +343,16 @@ def packed_weights(module: nn.Module) -> dict[str, PackedWeight]:
 
 def round_inputs(model: nn.Module, scheme: Scheme) -> None:
     """Makes every packed product of a model round its input to `scheme`, in place of what it did."""
-    for layer in model.modules():
-        if isinstance(layer, Packed) and not isinstance(layer, PackedEmbedding):
-            for name, (key, names) in layer._packed.items():
-                about = dataclasses.replace(described(key), activations=scheme, input_form="multiplier")
-                layer._packed[name] = about.key(), names
-                setattr(layer, f"{name}_input_scale", None)
-            if isinstance(layer, PackedRouter):
-                vars(layer)["weight"].key = layer._packed["weight"][0]
+    layers = [each for each in model.modules() if isinstance(each, Packed) and not isinstance(each, PackedEmbedding)]
+    if not layers:
+        raise ArgumentError(f"activations is {scheme}, but only packed layers round their inputs, and there are none")
+    for layer in layers:
+        for name, (key, names) in layer._packed.items():
+            about = dataclasses.replace(described(key), activations=scheme, input_form="multiplier")
+            layer._packed[name] = about.key(), names
+            setattr(layer, f"{name}_input_scale", None)
+        if isinstance(layer, PackedRouter):
+            vars(layer)["weight"].key = layer._packed["weight"][0]
 
 
 def untie(model: Any) -> None:

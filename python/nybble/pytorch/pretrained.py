@@ -7,7 +7,8 @@ from typing import Any
 
 from nybble._arguments import check_type
 from nybble.errors import ArgumentError
-from nybble.schemes import scheme
+from nybble.pytorch.packed import round_inputs
+from nybble.schemes import Scheme, scheme
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 
@@ -15,7 +16,7 @@ _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_dow
 def from_pretrained(
     name_or_path: str | os.PathLike[str],
     *,
-    activations: bool = True,
+    activations: bool | str | Scheme = True,
     chip: str | None = None,
     model_class: type | None = None,
     trust_remote_code: bool = False,
@@ -30,7 +31,8 @@ def from_pretrained(
     Args:
         name_or_path: A folder of safetensors files, or a name on the hub.
         activations: Whether layers round their inputs if the checkpoint says so. False runs any checkpoint with only
-            its weights quantized, which is more accurate and needs no input scales.
+            its weights quantized, which is more accurate and needs no input scales. A scheme rounds every
+            packed layer's input to it instead: "mxint8" is the fast way to run 4-bit weights on a CPU.
         chip: Holds the weights in this chip's formats, with the same values: "gfx942" has FNUZ.
         model_class: Such as `AutoModelForSequenceClassification`. By default, the class that the config names.
         trust_remote_code: Runs the Python files that come with the model.
@@ -38,7 +40,8 @@ def from_pretrained(
             `attn_implementation`, `generation_config`, `use_kernels`, and `device_map` with its own options go to
             transformers. Any other must be a field of the config, such as `num_labels`.
     """
-    check_type("activations", activations, bool)
+    check_type("activations", activations, (bool, str, Scheme))
+    inputs = None if isinstance(activations, bool) else scheme(activations)
     check_type("trust_remote_code", trust_remote_code, bool)
     if model_class is not None and not (
         hasattr(model_class, "_model_mapping") or hasattr(model_class, "save_pretrained")
@@ -51,10 +54,12 @@ def from_pretrained(
         from nybble.checkpoint.loading import load
         from nybble.checkpoint.reader import locate
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(f"from_pretrained needs `pip install nybble[models]`: {error}") from error
+        raise ModuleNotFoundError(f"from_pretrained needs `pip install 'nybble[models]'`: {error}") from error
 
     hub_options = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
     folder = locate(name_or_path, code=trust_remote_code, **hub_options)
-    model = load(folder, model_class, activations, to_fnuz, trust_remote_code, **options)
+    model = load(folder, model_class, activations is True, to_fnuz, trust_remote_code, **options)
+    if inputs is not None:
+        round_inputs(model, inputs)
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
     return model

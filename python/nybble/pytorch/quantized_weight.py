@@ -13,10 +13,11 @@ from nybble import _core
 from nybble._arguments import check_flags
 from nybble._plan import Plan
 from nybble.errors import ArgumentError
-from nybble.pytorch._weight_store import Store, key_of, scheme_of
+from nybble.pytorch._weight_store import Store, key_of
 from nybble.pytorch._weight_tensor import QuantizedTensor
 from nybble.recipe import DelayedScaling, Recipe
 from nybble.recipe.recipes import checked_recipe
+from nybble.schemes import from_literal
 
 __all__ = ["QuantizedTensor", "fp8_model_init", "quantized_model_init"]
 
@@ -133,7 +134,7 @@ def gemm_buffer(plan: Plan, codes: Tensor, key: str, shape: Sequence[int], colum
     rowwise, wanted = plan.schemes["weight"][0], plan.schemes["weight"][columnwise]
     if key != key_of(rowwise):
         raise ArgumentError(
-            f"the recipe quantizes weights as {rowwise}, but this weight is stored as {scheme_of(key)}: "
+            f"the recipe quantizes weights as {rowwise}, but this weight is stored as {from_literal(key)}: "
             "give autocast the recipe that quantized_model_init had"
         )
     return _core.stored_gemm_copy(codes, rowwise.native, shape, wanted.native, columnwise)  # type: ignore[no-any-return]

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from nybble.schemes import Scheme
+from nybble.schemes import Scheme, from_literal
 from nybble.tensor import QuantizedTensor
 
 Tensor = torch.Tensor
@@ -37,11 +37,6 @@ def spelled(scheme: Scheme) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def scheme_from(text: str) -> Scheme:
-    return Scheme(*ast.literal_eval(text))
-
-
-@functools.lru_cache(maxsize=256)
 def _described(text: str) -> tuple[Any, ...]:
     return ast.literal_eval(f"({text})")  # type: ignore[no-any-return]
 
@@ -64,7 +59,7 @@ def unflatten(tensors: Sequence[Tensor], scale_count: int, sizes: Sequence[int],
     for position, scheme, rank, parts, dtype, axis, form in _described(text):
         stored_global = tensors[1] if parts == 2 else None
         inputs[position] = QuantizedTensor(
-            scheme_from(scheme), inputs[position], tensors[0], tuple(sizes[:rank]), dtype, axis, stored_global, form
+            from_literal(scheme), inputs[position], tensors[0], tuple(sizes[:rank]), dtype, axis, stored_global, form
         )
         tensors, sizes = tensors[parts:], sizes[rank:]
     return inputs

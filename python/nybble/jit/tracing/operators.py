@@ -10,9 +10,9 @@ from nybble import schemes
 from nybble._arguments import dtype_name, seed_for
 from nybble.errors import ShapeError
 from nybble.jit.tracing.evaluation import evaluate
-from nybble.jit.tracing.flat import fixed, flatten, scheme_from, spelled, unflatten
+from nybble.jit.tracing.flat import fixed, flatten, spelled, unflatten
 from nybble.jit.tracing.registry import key_at
-from nybble.schemes import WHOLE_BLOCKS, Scheme
+from nybble.schemes import Scheme
 from nybble.tensor import QuantizedTensor
 
 Tensor = torch.Tensor
@@ -52,17 +52,21 @@ def jit_function_quantized(
 ) -> list[Tensor]:
     """The codes, the scales, and the global scale if there is one."""
     inputs = unflatten(tensors, scale_count, sizes, text)
-    q = evaluate(key, inputs, dtype, scheme_from(scheme), int(seed) if drawn_seed is None else drawn_seed)
+    q = evaluate(key, inputs, dtype, schemes.from_literal(scheme), int(seed) if drawn_seed is None else drawn_seed)
     # The results of an operator may not share a buffer.
     return [q.data, *[part.clone() for part in (q.scales, q.stored_global) if part is not None]]
 
 
 @jit_function_quantized.register_fake
 def _(tensors: list[Tensor], scale_count: int, sizes: list[int], text: str, *rest: Any) -> list[Tensor]:
-    shape, scheme, like = _result_of(unflatten(tensors, scale_count, sizes, text))[0], scheme_from(rest[2]), tensors[0]
+    shape, scheme, like = (
+        _result_of(unflatten(tensors, scale_count, sizes, text))[0],
+        schemes.from_literal(rest[2]),
+        tensors[0],
+    )
     if not shape:
         raise ShapeError("quantize: x has shape [], which has no rows")
-    across, along = WHOLE_BLOCKS[scheme.block] if isinstance(scheme.block, str) else scheme.block
+    across, along = scheme.block_shape
     cols = (shape[-1] + 15) // 16 * 16 if scheme.hadamard else shape[-1]
     rows = shape[-2] if len(shape) > 1 else 1
     blocks = (
@@ -70,8 +74,9 @@ def _(tensors: list[Tensor], scale_count: int, sizes: list[int], text: str, *res
         if across
         else (1, 1)
     )
+    per_byte = scheme.codes_per_byte
     parts = [
-        like.new_empty((*shape[:-1], (cols + 1) // 2 if scheme.format == "e2m1" else cols), dtype=torch.uint8),
+        like.new_empty((*shape[:-1], (cols + per_byte - 1) // per_byte), dtype=torch.uint8),
         like.new_empty(blocks, dtype=torch.float32 if scheme.scale_format == "float32" else torch.uint8),
     ]
     if scheme.global_scope != "none":

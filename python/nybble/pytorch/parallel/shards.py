@@ -10,7 +10,7 @@ import torch
 
 from nybble import _core
 from nybble.pytorch.parallel import collectives
-from nybble.schemes import WHOLE_BLOCKS, Scheme
+from nybble.schemes import Scheme
 
 Tensor = torch.Tensor
 _HADAMARD_RUN = 16
@@ -75,7 +75,7 @@ def quantize_shards(shards: Sequence[Shard], group: Any) -> list[tuple[Any, Any,
 
 def block_height(scheme: Scheme, columnwise: bool) -> int:
     """The rows that share a scale, or 0 for all."""
-    across, along = WHOLE_BLOCKS[scheme.block] if isinstance(scheme.block, str) else scheme.block
+    across, along = scheme.block_shape
     return along if columnwise else across
 
 

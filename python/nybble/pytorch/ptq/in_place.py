@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 import logging
-import sys
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -16,6 +15,7 @@ from nybble.errors import ArgumentError
 from nybble.pytorch.conversion import shut_fast_paths
 from nybble.pytorch.layer_kinds import Patterns
 from nybble.pytorch.packed import Packed, matrices, pack, untie
+from nybble.pytorch.packed_saving import save_pretrained
 from nybble.pytorch.ptq.calibration import Batch
 from nybble.pytorch.ptq.choice import Activations, Request, Weights, left_out
 from nybble.pytorch.ptq.model import ModelQuantizer
@@ -86,12 +86,6 @@ def quantize_weights(
     return model
 
 
-def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
-    from nybble.checkpoint.export import save_pretrained
-
-    save_pretrained(model, *args, **kwargs)
-
-
 def _adopt(layers: list[nn.Module], root: nn.Module) -> None:
     """Tells the models in `root` that hold one of these layers packed, in a way that pickling keeps. A wrapper such as
     peft's only forwards the attributes of one, and keeps its own way."""
@@ -99,25 +93,4 @@ def _adopt(layers: list[nn.Module], root: nn.Module) -> None:
     for model in root.modules():
         if "all_tied_weights_keys" in vars(model) and not packed.isdisjoint(model.modules()):
             untie(model)
-            vars(model)["save_pretrained"] = functools.partial(_save_pretrained, model)
-    watch_other_holders()
-
-
-def watch_other_holders() -> None:
-    """transformers would save a packed layer's buffers in a folder that nothing opens. A module cannot find its
-    parents, so their base class looks for such layers when it saves. Other models are saved as before."""
-    if (module := sys.modules.get("transformers.modeling_utils")) is not None:
-        _wrap_saving(module.PreTrainedModel)
-
-
-@functools.cache
-def _wrap_saving(base: Any) -> None:
-    save_plain = base.save_pretrained
-
-    @functools.wraps(save_plain)
-    def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
-        saves_only_adapter = getattr(model, "_hf_peft_config_loaded", False)
-        is_packed = not saves_only_adapter and any(isinstance(layer, Packed) for layer in model.modules())
-        return (_save_pretrained if is_packed else save_plain)(model, *args, **kwargs)
-
-    base.save_pretrained = save_pretrained
+            vars(model)["save_pretrained"] = functools.partial(save_pretrained, model)

@@ -16,7 +16,7 @@ import nybble.pytorch as te
 from nybble.checkpoint.compressed_tensors import config_for
 from nybble.checkpoint.encodings import Setting, tensors_for
 from nybble.checkpoint.writer import ShardWriter
-from nybble.pytorch.packed import matrices
+from nybble.pytorch.models.packed import matrices
 
 CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(vocab_size=32000, num_hidden_layers=22, **SIZES),

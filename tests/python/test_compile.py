@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nybble.pytorch as te
 from nybble import _core, recipe
-from nybble.pytorch.buffer_sizes import columnwise_nbytes
+from nybble.pytorch.functional.buffer_sizes import columnwise_nbytes
 
 compile_whole = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
 STATEFUL = pytest.mark.parametrize("make_recipe", [recipe.DelayedScaling, recipe.NVFP4BlockScaling])

@@ -12,7 +12,7 @@ from support import VARIANTS, assert_product, values_of, whole_runs
 import nybble
 import nybble.pytorch as te
 from nybble import _core, recipe
-from nybble.pytorch.buffer_sizes import columnwise_nbytes
+from nybble.pytorch.functional.buffer_sizes import columnwise_nbytes
 
 thorough = pytest.mark.thorough
 ALIGNED, RAGGED = (144, 384, 272), (37, 300, 139)

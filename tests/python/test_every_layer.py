@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nybble.pytorch as te
 from nybble import recipe
-from nybble.pytorch import passes
+from nybble.pytorch.functional import passes
 
 STATEFUL = pytest.mark.parametrize("chosen", [recipe.DelayedScaling(), recipe.NVFP4BlockScaling()], ids=["8", "4"])
 new_layers = pytest.mark.parametrize("kind", [kind for kind in LAYERS if kind != "linear"])

@@ -11,8 +11,8 @@ from torch import nn
 
 import nybble.pytorch as te
 from nybble import recipe
-from nybble.pytorch import passes
-from nybble.pytorch.activations import activate, nonlinearity
+from nybble.pytorch.functional import passes
+from nybble.pytorch.functional.activations import activate, nonlinearity
 
 PLAIN = {
     "gelu": lambda x: F.gelu(x, approximate="tanh"),

@@ -37,7 +37,7 @@ PYTHON_ROWS = [
     "_arguments",
     "_core errors",
 ]
-LAZY_ENTRIES = {"pytorch/pretrained.py", "pytorch/packed_saving.py"}
+LAZY_ENTRIES = {"pytorch/models/pretrained.py", "pytorch/models/packed_saving.py"}
 """These offer checkpoints under `te.`, and import them only when they are called."""
 
 

@@ -11,7 +11,7 @@ from support import DTYPES, assert_same
 import nybble
 import nybble.pytorch as te
 from nybble.fused import GateClamp
-from nybble.pytorch.activations import ACTIVATIONS, activate, nonlinearity
+from nybble.pytorch.functional.activations import ACTIVATIONS, activate, nonlinearity
 
 LAYERS = {te.LayerNorm: "layer", te.RMSNorm: "rms"}
 MEANINGS = {"gelu": "gelu_tanh", "qgelu": "quick_gelu", "relu": "relu", "srelu": "squared_relu", "silu": "silu"}

@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 import nybble
 import nybble.pytorch as te
-from nybble.pytorch.packed import join_gate, matrices, round_inputs, split_gate
+from nybble.pytorch.models.packed import join_gate, matrices, round_inputs, split_gate
 
 SIZES = {"hidden_size": 64, "intermediate_size": 48, "num_local_experts": 4, "experts_implementation": "eager"}
 LAYERS = {

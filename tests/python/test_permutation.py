@@ -9,7 +9,7 @@ from support import DTYPES, assert_same, threads
 import nybble.pytorch as te
 from nybble import recipe
 from nybble.errors import ArgumentError, ArgumentTypeError, ShapeError
-from nybble.pytorch import _routes
+from nybble.pytorch.functional import routes as _routes
 
 SIZES = [(0, 8), (1, 1), (37, 5), (19, 200)]
 

@@ -15,7 +15,8 @@ import nybble
 import nybble.pytorch as te
 from nybble import _core, recipe
 from nybble.errors import ArgumentError, NybbleError, ShapeError
-from nybble.pytorch import _weight_state, quantized_weight
+from nybble.pytorch.stored import model_init as quantized_weight
+from nybble.pytorch.stored import state_dict as _weight_state
 
 OPTIMIZERS = {
     "sgd": lambda p: torch.optim.SGD(p, lr=0.02, weight_decay=0.01),

@@ -15,7 +15,7 @@ from support import assert_same
 import nybble
 import nybble.pytorch as te
 from nybble import recipe
-from nybble.pytorch import state
+from nybble.pytorch.runtime import state
 
 
 def test_delayed_scales_update_once_a_step_and_in_two_stages():

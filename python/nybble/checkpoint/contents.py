@@ -17,7 +17,7 @@ from nybble.checkpoint.naming import Names, Place
 from nybble.checkpoint.reader import Checkpoint, Entry, allocate
 from nybble.checkpoint.stored import StoredWeight, stem_of
 from nybble.errors import CheckpointError
-from nybble.pytorch.packed_weight import PackedWeight
+from nybble.pytorch.models.packed_weight import PackedWeight
 from nybble.schemes import Scheme
 from nybble.tensor import QuantizedTensor
 

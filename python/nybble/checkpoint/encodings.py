@@ -11,7 +11,7 @@ import math
 import torch
 
 from nybble.errors import CheckpointError
-from nybble.pytorch.packed_weight import PackedWeight
+from nybble.pytorch.models.packed_weight import PackedWeight
 from nybble.schemes import Scheme
 
 Tensor = torch.Tensor

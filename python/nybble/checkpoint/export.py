@@ -17,8 +17,7 @@ from nybble.checkpoint.compressed_tensors import config_for
 from nybble.checkpoint.encodings import Setting, tensors_for
 from nybble.errors import CheckpointError
 from nybble.fitting import fit
-from nybble.pytorch.base import LinearBase
-from nybble.pytorch.packed import (
+from nybble.pytorch.models.packed import (
     HALVES,
     Packed,
     PackedEmbedding,
@@ -28,7 +27,8 @@ from nybble.pytorch.packed import (
     split_gate,
     untie,
 )
-from nybble.pytorch.packed_weight import PackedWeight
+from nybble.pytorch.models.packed_weight import PackedWeight
+from nybble.pytorch.module.base import LinearBase
 from nybble.pytorch.ptq.choice import fused_groups
 from nybble.schemes import Scheme
 from nybble.tensor import QuantizedTensor

@@ -17,7 +17,7 @@ from nybble.checkpoint.reader import Checkpoint, Entry, read_config
 from nybble.checkpoint.source import Source, mapped
 from nybble.checkpoint.stored import StoredWeight
 from nybble.errors import CheckpointError
-from nybble.pytorch.packed import HALVES, split_gate
+from nybble.pytorch.models.packed import HALVES, split_gate
 from nybble.tensor import QuantizedTensor
 
 Tensor = torch.Tensor

@@ -23,7 +23,7 @@ from nybble.checkpoint.reader import Checkpoint, read_config
 from nybble.checkpoint.saving import save_pretrained
 from nybble.checkpoint.stored import stem_of
 from nybble.errors import ArgumentError, CheckpointError
-from nybble.pytorch.packed import pack, untie
+from nybble.pytorch.models.packed import pack, untie
 
 _METHOD = "nybble"
 _OPTIONS = {"dtype", "attn_implementation", "generation_config", "use_kernels", "low_cpu_mem_usage"}

@@ -11,7 +11,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from nybble.errors import CheckpointError
-from nybble.pytorch.packed import HALVES, matrices, split_gate, why_not_packable
+from nybble.pytorch.models.packed import HALVES, matrices, split_gate, why_not_packable
 
 PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 EXPERT = re.compile(r"(.+)\.(\d+)\.(\w+)")

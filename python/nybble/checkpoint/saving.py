@@ -19,7 +19,7 @@ from nybble.checkpoint.json_files import write_json
 from nybble.checkpoint.reader import INDEX, WEIGHTS, Checkpoint
 from nybble.checkpoint.writer import ShardWriter, staged_folder
 from nybble.errors import ArgumentError, CheckpointError
-from nybble.pytorch.packed import Packed
+from nybble.pytorch.models.packed import Packed
 
 
 def _tensors(model: Any, contents: Contents, state: dict[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:

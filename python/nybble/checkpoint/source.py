@@ -18,7 +18,7 @@ from nybble.checkpoint.dialects import Quantization
 from nybble.checkpoint.reader import Checkpoint, Entry, read_config
 from nybble.checkpoint.stored import stem_of
 from nybble.errors import CheckpointError
-from nybble.pytorch.packed import HALVES, join_gate, matrices
+from nybble.pytorch.models.packed import HALVES, join_gate, matrices
 from nybble.pytorch.ptq.layer import Matrices
 
 Tensor = torch.Tensor

@@ -19,8 +19,8 @@ from nybble.checkpoint.reader import Entry
 from nybble.checkpoint.source import Source, mapped
 from nybble.checkpoint.writer import ShardWriter, staged_folder
 from nybble.errors import CheckpointError
-from nybble.pytorch.packed import matrices
-from nybble.pytorch.packed_weight import PackedWeight
+from nybble.pytorch.models.packed import matrices
+from nybble.pytorch.models.packed_weight import PackedWeight
 from nybble.pytorch.ptq.choice import Choice, Request, left_out
 from nybble.pytorch.ptq.model import ModelQuantizer
 

@@ -2,33 +2,22 @@
 
 from nybble.pytorch import distributed, ops, optimizers, quantization, router, utils
 from nybble.pytorch.attention import DotProductAttention, InferenceParams, MultiheadAttention, RotaryPositionEmbedding
-from nybble.pytorch.base import TransformerEngineBaseModule
-from nybble.pytorch.contexts import (
-    autocast,
-    fp8_autocast,
-    get_default_recipe,
-    is_bf16_available,
-    is_fp8_available,
-    is_fp8_block_scaling_available,
-    is_mxfp4_available,
-    is_mxfp8_available,
-    is_nvfp4_available,
-)
-from nybble.pytorch.conversion import convert, unquantized
 from nybble.pytorch.cpu_offload import ManualOffloadSynchronizer, get_cpu_offload_context, mark_not_offload
 from nybble.pytorch.cross_entropy import parallel_cross_entropy
 from nybble.pytorch.distributed import CudaRNGStatesTracker, checkpoint
 from nybble.pytorch.graph import make_graphed_callables
-from nybble.pytorch.grouped_linear import GroupedLinear
 from nybble.pytorch.installation import install_as_transformer_engine
-from nybble.pytorch.layernorm_linear import LayerNormLinear
-from nybble.pytorch.layernorm_mlp import LayerNormMLP
-from nybble.pytorch.linear import Linear
-from nybble.pytorch.module import create_scales, plain_state_dict
-from nybble.pytorch.norms import LayerNorm, RMSNorm
-from nybble.pytorch.packed import pack, packed_weights
-from nybble.pytorch.packed_weight import PackedWeight
-from nybble.pytorch.padding import Fp8Padding, Fp8Unpadding
+from nybble.pytorch.models.conversion import convert, unquantized
+from nybble.pytorch.models.packed import pack, packed_weights
+from nybble.pytorch.models.packed_weight import PackedWeight
+from nybble.pytorch.models.pretrained import from_pretrained
+from nybble.pytorch.module.base import TransformerEngineBaseModule
+from nybble.pytorch.module.grouped_linear import GroupedLinear
+from nybble.pytorch.module.layernorm_linear import LayerNormLinear
+from nybble.pytorch.module.layernorm_mlp import LayerNormMLP
+from nybble.pytorch.module.linear import Linear
+from nybble.pytorch.module.norms import LayerNorm, RMSNorm
+from nybble.pytorch.module.padding import Fp8Padding, Fp8Unpadding
 from nybble.pytorch.parallel.checkpoints import as_dtensors
 from nybble.pytorch.parallel.deferral import share_amaxes_once
 from nybble.pytorch.parallel.experts import ExpertExchange
@@ -41,9 +30,20 @@ from nybble.pytorch.permutation import (
     moe_sort_chunks_by_index_with_probs,
     moe_unpermute,
 )
-from nybble.pytorch.pretrained import from_pretrained
 from nybble.pytorch.ptq.in_place import quantize_weights
-from nybble.pytorch.quantized_weight import QuantizedTensor, fp8_model_init, quantized_model_init
+from nybble.pytorch.runtime.contexts import (
+    autocast,
+    fp8_autocast,
+    get_default_recipe,
+    is_bf16_available,
+    is_fp8_available,
+    is_fp8_block_scaling_available,
+    is_mxfp4_available,
+    is_mxfp8_available,
+    is_nvfp4_available,
+)
+from nybble.pytorch.runtime.state_dict import create_scales, plain_state_dict
+from nybble.pytorch.stored.model_init import QuantizedTensor, fp8_model_init, quantized_model_init
 from nybble.pytorch.transformer import TransformerLayer
 from nybble.pytorch.utils import (
     UserBufferQuantizationMode,

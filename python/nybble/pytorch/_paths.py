@@ -10,14 +10,14 @@ from typing import Any
 
 from nybble.pytorch import ops, quantization
 from nybble.pytorch.attention import dot_product, multi_head
-from nybble.pytorch.base import TransformerEngineBaseModule
-from nybble.pytorch.grouped_linear import GroupedLinear
-from nybble.pytorch.layernorm_linear import LayerNormLinear
-from nybble.pytorch.layernorm_mlp import LayerNormMLP
-from nybble.pytorch.linear import Linear
-from nybble.pytorch.norms import LayerNorm, RMSNorm
-from nybble.pytorch.padding import Fp8Padding, Fp8Unpadding
-from nybble.pytorch.quantized_weight import QuantizedTensor
+from nybble.pytorch.module.base import TransformerEngineBaseModule
+from nybble.pytorch.module.grouped_linear import GroupedLinear
+from nybble.pytorch.module.layernorm_linear import LayerNormLinear
+from nybble.pytorch.module.layernorm_mlp import LayerNormMLP
+from nybble.pytorch.module.linear import Linear
+from nybble.pytorch.module.norms import LayerNorm, RMSNorm
+from nybble.pytorch.module.padding import Fp8Padding, Fp8Unpadding
+from nybble.pytorch.stored.model_init import QuantizedTensor
 from nybble.pytorch.utils import UserBufferQuantizationMode, destroy_ub, initialize_ub
 
 PACKAGE = "nybble.pytorch"

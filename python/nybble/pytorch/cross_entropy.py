@@ -9,15 +9,15 @@ import torch
 from nybble import _core
 from nybble._arguments import check_integer, check_type
 from nybble.errors import ArgumentError, ShapeError
-from nybble.pytorch._operators import (
+from nybble.pytorch.parallel.collectives import name_of
+from nybble.pytorch.parallel.loss import SplitCrossEntropy
+from nybble.pytorch.support.operators import (
     check_integers,
     check_shape,
     check_values,
     operator,
     refuse_second_derivative,
 )
-from nybble.pytorch.parallel.collectives import name_of
-from nybble.pytorch.parallel.loss import SplitCrossEntropy
 
 __all__ = ["parallel_cross_entropy"]
 

@@ -12,9 +12,9 @@ from torch.utils.checkpoint import noop_context_fn
 
 from nybble._arguments import check_type
 from nybble.errors import ArgumentError, ArgumentTypeError
-from nybble.pytorch._generators import borrowed_generator, global_generator
-from nybble.pytorch.base import default_device
-from nybble.pytorch.scope import Scope, current_scope
+from nybble.pytorch.module.base import default_device
+from nybble.pytorch.runtime.scope import Scope, current_scope
+from nybble.pytorch.support.generators import borrowed_generator, global_generator
 
 __all__ = ["CudaRNGStatesTracker", "activation_recompute_forward", "checkpoint", "prepare_te_modules_for_fsdp"]
 

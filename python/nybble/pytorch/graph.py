@@ -18,11 +18,11 @@ from torch.utils import _pytree as pytree
 
 from nybble._arguments import check_type
 from nybble.errors import ArgumentError, ArgumentTypeError, NybbleError
-from nybble.pytorch import _autograd_state as autograd
-from nybble.pytorch.contexts import autocast
-from nybble.pytorch.quantized_weight import QuantizedTensor
-from nybble.pytorch.scope import current_scope
-from nybble.pytorch.state import LayerState
+from nybble.pytorch.runtime.contexts import autocast
+from nybble.pytorch.runtime.scope import current_scope
+from nybble.pytorch.runtime.state import LayerState
+from nybble.pytorch.stored.model_init import QuantizedTensor
+from nybble.pytorch.support import autograd_state as autograd
 from nybble.recipe import Recipe
 
 __all__ = ["make_graphed_callables"]

@@ -8,9 +8,9 @@ import torch
 
 from nybble._arguments import check_size, check_type
 from nybble.errors import ArgumentError, ShapeError
-from nybble.pytorch import _routes as routes
-from nybble.pytorch._dtypes import check_floating
-from nybble.pytorch._operators import check_integers, check_shape, check_values
+from nybble.pytorch.functional import routes
+from nybble.pytorch.support.dtypes import check_floating
+from nybble.pytorch.support.operators import check_integers, check_shape, check_values
 
 __all__ = [
     "moe_permute",

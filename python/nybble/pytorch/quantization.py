@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from nybble._plan import plan_for
-from nybble.pytorch.contexts import (
+from nybble.pytorch.runtime.contexts import (
     autocast,
     fp8_autocast,
     get_default_recipe,
@@ -16,14 +16,14 @@ from nybble.pytorch.contexts import (
     is_mxfp8_available,
     is_nvfp4_available,
 )
-from nybble.pytorch.quantized_weight import (
+from nybble.pytorch.runtime.scope import current_scope
+from nybble.pytorch.runtime.tracing import innermost_traced_key, run_while_tracing
+from nybble.pytorch.stored.model_init import (
     fp8_model_init,
     preserves_initial_values,
     quantized_model_init,
     stores_quantized,
 )
-from nybble.pytorch.scope import current_scope
-from nybble.pytorch.tracing import innermost_traced_key, run_while_tracing
 from nybble.recipe import DelayedScaling, Format, Recipe
 
 __all__ = [

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from nybble import _core
 from nybble._arguments import check_type, refuse_given, refuse_unless
 from nybble.errors import ArgumentError, ArgumentTypeError, ShapeError
-from nybble.pytorch._operators import check_shape, operator
+from nybble.pytorch.support.operators import check_shape, operator
 
 __all__ = ["fused_compute_score_for_moe_aux_loss", "fused_moe_aux_loss", "fused_topk_with_score_function"]
 

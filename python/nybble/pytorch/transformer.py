@@ -11,14 +11,14 @@ import torch.nn.functional as F
 from nybble._arguments import check_choice, check_probability, check_type
 from nybble.errors import ArgumentError
 from nybble.jit.tracing import Function
-from nybble.pytorch._dtypes import autocast_dtype
 from nybble.pytorch.attention import InferenceParams, MultiheadAttention
 from nybble.pytorch.attention._common import CompositeLayer, check_hints, dropout_mask
 from nybble.pytorch.attention._masks import Mask, Window
 from nybble.pytorch.attention.multi_head import NORMS, Angles
-from nybble.pytorch.base import Device, InitMethod
-from nybble.pytorch.layernorm_mlp import LayerNormMLP
+from nybble.pytorch.module.base import Device, InitMethod
+from nybble.pytorch.module.layernorm_mlp import LayerNormMLP
 from nybble.pytorch.parallel.split import Ranks
+from nybble.pytorch.support.dtypes import autocast_dtype
 
 Tensor = torch.Tensor
 

@@ -12,8 +12,8 @@ import torch
 
 from nybble._arguments import check_size
 from nybble.errors import ArgumentError
-from nybble.pytorch.base import DEFAULT_DEVIATION
-from nybble.pytorch.contexts import is_bf16_available
+from nybble.pytorch.module.base import DEFAULT_DEVIATION
+from nybble.pytorch.runtime.contexts import is_bf16_available
 
 __all__ = [
     "attention_mask_func",

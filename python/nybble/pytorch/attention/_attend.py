@@ -14,10 +14,10 @@ import torch
 import torch.nn.functional as F
 
 from nybble.errors import ArgumentError
-from nybble.pytorch._dtypes import autocast_dtype
-from nybble.pytorch._operators import is_traced, refuse_second_derivative
 from nybble.pytorch.attention import _flash, _piecewise
 from nybble.pytorch.attention._problem import SCHEMA, TENSOR_FIELDS, UNBOUNDED, Problem, Result
+from nybble.pytorch.support.dtypes import autocast_dtype
+from nybble.pytorch.support.operators import is_traced, refuse_second_derivative
 
 Tensor = torch.Tensor
 

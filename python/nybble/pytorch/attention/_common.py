@@ -9,7 +9,7 @@ import torch
 
 from nybble._arguments import check_type, refuse_unless
 from nybble.errors import ArgumentError, ArgumentTypeError
-from nybble.pytorch._operators import is_traced
+from nybble.pytorch.support.operators import is_traced
 
 Tensor = torch.Tensor
 

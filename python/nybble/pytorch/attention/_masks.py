@@ -9,9 +9,9 @@ import torch
 
 from nybble._arguments import check_choice
 from nybble.errors import ArgumentError, ArgumentTypeError, ShapeError
-from nybble.pytorch._dtypes import check_floating
 from nybble.pytorch.attention._common import check_device, check_holds
 from nybble.pytorch.attention._problem import UNBOUNDED
+from nybble.pytorch.support.dtypes import check_floating
 
 Tensor = torch.Tensor
 Mask = Tensor | Sequence[Tensor] | None

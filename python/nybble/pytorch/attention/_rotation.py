@@ -11,8 +11,8 @@ import torch
 
 from nybble import _core
 from nybble.errors import ArgumentError, ArgumentTypeError, ShapeError
-from nybble.pytorch._operators import operator, refuse_second_derivative
 from nybble.pytorch.attention._common import check_device
+from nybble.pytorch.support.operators import operator, refuse_second_derivative
 
 Tensor = torch.Tensor
 

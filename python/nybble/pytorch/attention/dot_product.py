@@ -11,7 +11,6 @@ import torch.nn.functional as F
 
 from nybble._arguments import check_choice, check_probability, check_size, check_type, refuse_given, refuse_unless
 from nybble.errors import ArgumentError, ArgumentTypeError, ShapeError
-from nybble.pytorch._dtypes import autocast_dtype
 from nybble.pytorch.attention._attend import attend
 from nybble.pytorch.attention._common import LAYOUTS, check_context_group, check_device, check_holds
 from nybble.pytorch.attention._masks import (
@@ -26,7 +25,8 @@ from nybble.pytorch.attention._padded import attend_padded
 from nybble.pytorch.attention._problem import Problem
 from nybble.pytorch.attention._spans import check_indices, packed_spans, row_spans
 from nybble.pytorch.attention.inference import InferenceParams
-from nybble.pytorch.base import Device, TransformerEngineBaseModule, default_device
+from nybble.pytorch.module.base import Device, TransformerEngineBaseModule, default_device
+from nybble.pytorch.support.dtypes import autocast_dtype
 
 Tensor = torch.Tensor
 

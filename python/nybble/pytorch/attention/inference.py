@@ -11,10 +11,10 @@ import torch.nn.functional as F
 
 from nybble._arguments import check_choice, check_size, check_type, refuse_unless
 from nybble.errors import ArgumentError, ArgumentTypeError, ShapeError
-from nybble.pytorch._dtypes import check_floating
 from nybble.pytorch.attention._common import LAYOUTS, check_device
 from nybble.pytorch.attention._spans import check_indices, row_spans, token_positions
-from nybble.pytorch.base import Device, default_device
+from nybble.pytorch.module.base import Device, default_device
+from nybble.pytorch.support.dtypes import check_floating
 
 Tensor = torch.Tensor
 

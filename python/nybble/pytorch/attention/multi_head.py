@@ -15,10 +15,10 @@ from nybble.pytorch.attention._rotation import angle_table, split_and_rotate
 from nybble.pytorch.attention._spans import packed_spans, token_positions
 from nybble.pytorch.attention.dot_product import DotProductAttention
 from nybble.pytorch.attention.inference import InferenceParams
-from nybble.pytorch.base import Device, InitMethod
-from nybble.pytorch.layernorm_linear import LayerNormLinear
-from nybble.pytorch.linear import Linear
-from nybble.pytorch.norms import LayerNorm, RMSNorm
+from nybble.pytorch.module.base import Device, InitMethod
+from nybble.pytorch.module.layernorm_linear import LayerNormLinear
+from nybble.pytorch.module.linear import Linear
+from nybble.pytorch.module.norms import LayerNorm, RMSNorm
 from nybble.pytorch.ops.norms import L2Normalization
 from nybble.pytorch.parallel.split import Ranks
 

@@ -11,7 +11,7 @@ from nybble.errors import ArgumentError, ShapeError
 from nybble.pytorch.attention._common import LAYOUTS
 from nybble.pytorch.attention._rotation import angle_table, split_and_rotate
 from nybble.pytorch.attention._spans import check_indices, packed_spans, token_positions
-from nybble.pytorch.base import default_device
+from nybble.pytorch.module.base import default_device
 
 Tensor = torch.Tensor
 

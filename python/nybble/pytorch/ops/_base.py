@@ -7,8 +7,8 @@ from typing import ClassVar
 import torch
 
 from nybble._arguments import check_type
-from nybble.pytorch._dtypes import autocast_dtype
-from nybble.pytorch.module import ExtraStateModule
+from nybble.pytorch.runtime.state_dict import ExtraStateModule
+from nybble.pytorch.support.dtypes import autocast_dtype
 
 Tensor = torch.Tensor
 

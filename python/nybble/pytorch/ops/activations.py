@@ -6,9 +6,9 @@ import torch
 
 from nybble._arguments import check_type
 from nybble.errors import ArgumentError, ShapeError
-from nybble.pytorch._dtypes import autocast_dtype
-from nybble.pytorch.activations import ACTIVATIONS, Nonlinearity, activate, nonlinearity
+from nybble.pytorch.functional.activations import ACTIVATIONS, Nonlinearity, activate, nonlinearity
 from nybble.pytorch.ops._base import BasicOperation
+from nybble.pytorch.support.dtypes import autocast_dtype
 
 Tensor = torch.Tensor
 

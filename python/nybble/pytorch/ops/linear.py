@@ -10,8 +10,8 @@ import torch
 
 from nybble._arguments import check_size, check_type, refuse_unless
 from nybble.errors import ArgumentError, ShapeError
-from nybble.pytorch import grouped_linear
-from nybble.pytorch.base import Device, LinearBase, default_device, leave_meta_device
+from nybble.pytorch.module import grouped_linear
+from nybble.pytorch.module.base import Device, LinearBase, default_device, leave_meta_device
 from nybble.pytorch.ops._base import BasicOperation, FusedOperation, as_weights_type
 from nybble.pytorch.parallel.split import Ranks, check_mode, mark_parallel
 

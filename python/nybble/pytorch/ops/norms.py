@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from nybble._arguments import check_eps
-from nybble.pytorch import norms
-from nybble.pytorch.normalize import normalize
+from nybble.pytorch.functional.normalize import normalize
+from nybble.pytorch.module import norms
 from nybble.pytorch.ops._base import BasicOperation, as_weights_type
 
 Tensor = torch.Tensor

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from nybble.errors import ArgumentError
-from nybble.pytorch.function import Activated, Norm
+from nybble.pytorch.functional.function import Activated, Norm
 from nybble.pytorch.ops._base import as_weights_type
 from nybble.pytorch.ops.activations import Activation
 from nybble.pytorch.ops.linear import BasicLinear, Bias, Linear

@@ -10,10 +10,10 @@ import torch
 from nybble._arguments import check_probability, check_type, integers_of
 from nybble._plan import plan_for
 from nybble.ops import quantize
-from nybble.pytorch._operators import is_traced, operator
-from nybble.pytorch.operands import as_matrix
+from nybble.pytorch.functional.operands import as_matrix
 from nybble.pytorch.ops._base import BasicOperation
-from nybble.pytorch.state import LayerState
+from nybble.pytorch.runtime.state import LayerState
+from nybble.pytorch.support.operators import is_traced, operator
 
 Tensor = torch.Tensor
 

@@ -13,7 +13,7 @@ from torch._compile import _disable_dynamo
 
 from nybble._arguments import check_type
 from nybble.errors import ArgumentError, ArgumentTypeError, ShapeError
-from nybble.pytorch._weight_tensor import QuantizedTensor
+from nybble.pytorch.stored.tensor import QuantizedTensor
 
 Tensor = torch.Tensor
 Group = dict[str, Any]

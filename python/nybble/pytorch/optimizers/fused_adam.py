@@ -9,8 +9,8 @@ import torch
 from nybble import _core
 from nybble._arguments import check_type, refuse_unless
 from nybble.errors import ArgumentError
-from nybble.pytorch._weight_tensor import QuantizedTensor
 from nybble.pytorch.optimizers._base import Batch, FusedOptimizer, Group, Parameters, check_range
+from nybble.pytorch.stored.tensor import QuantizedTensor
 
 Tensor = torch.Tensor
 

@@ -15,13 +15,13 @@ import torch
 import torch.distributed as dist
 
 from nybble._plan import ROLES, Plan
-from nybble.pytorch import _autograd_state as autograd
 from nybble.pytorch.parallel import collectives
+from nybble.pytorch.support import autograd_state as autograd
 
 if TYPE_CHECKING:
-    from nybble.pytorch.delayed import DelayedState
-    from nybble.pytorch.scope import Scope
-    from nybble.pytorch.state import LayerState
+    from nybble.pytorch.runtime.delayed import DelayedState
+    from nybble.pytorch.runtime.scope import Scope
+    from nybble.pytorch.runtime.state import LayerState
 
 Tensor = torch.Tensor
 

@@ -10,9 +10,9 @@ import torch.distributed as dist
 
 from nybble._arguments import check_type
 from nybble.errors import ArgumentError
-from nybble.pytorch.delayed import update_scales
 from nybble.pytorch.parallel.amaxes import roster_of
-from nybble.pytorch.scope import Scope, current_scope
+from nybble.pytorch.runtime.delayed import update_scales
+from nybble.pytorch.runtime.scope import Scope, current_scope
 
 
 @contextlib.contextmanager

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from nybble.errors import ShapeError
-from nybble.pytorch._operators import operator
 from nybble.pytorch.parallel import collectives
+from nybble.pytorch.support.operators import operator
 
 Tensor = torch.Tensor
 _ADJOINTS = {"all_gather": "reduce_scatter", "reduce_scatter": "all_gather"}

@@ -13,9 +13,9 @@ import nybble
 from nybble import schemes
 from nybble._arguments import check_type
 from nybble.errors import ArgumentError, ShapeError
-from nybble.pytorch._operators import check_integers, check_values, refuse_second_derivative
 from nybble.pytorch.parallel import collectives
 from nybble.pytorch.parallel.shards import block_height
+from nybble.pytorch.support.operators import check_integers, check_values, refuse_second_derivative
 from nybble.schemes import Scheme
 
 Tensor = torch.Tensor

@@ -16,13 +16,13 @@ import torch
 
 from nybble._arguments import check_type
 from nybble.errors import ArgumentError
-from nybble.pytorch._weight_store import Store, key_of
-from nybble.pytorch._weight_tensor import QuantizedTensor
-from nybble.pytorch.converted import ConvertedLinear
-from nybble.pytorch.module import QuantizingModule
+from nybble.pytorch.models.converted import ConvertedLinear
 from nybble.pytorch.parallel import collectives
 from nybble.pytorch.parallel.dtensor import is_dtensor
 from nybble.pytorch.parallel.shards import Part, Shard, block_height, join, parts_of, quantize_shards
+from nybble.pytorch.runtime.state_dict import QuantizingModule
+from nybble.pytorch.stored.store import Store, key_of
+from nybble.pytorch.stored.tensor import QuantizedTensor
 from nybble.recipe import Recipe
 from nybble.recipe.recipes import checked_recipe
 from nybble.schemes import Scheme

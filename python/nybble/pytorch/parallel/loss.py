@@ -8,8 +8,8 @@ import torch
 
 from nybble import _core
 from nybble.errors import ArgumentError
-from nybble.pytorch._operators import operator, refuse_second_derivative
 from nybble.pytorch.parallel import collectives
+from nybble.pytorch.support.operators import operator, refuse_second_derivative
 
 Tensor = torch.Tensor
 

@@ -17,10 +17,9 @@ from nybble import _core
 from nybble._arguments import draw_seed, dtype_name
 from nybble._plan import ROLES, Plan
 from nybble.errors import ArgumentError
-from nybble.pytorch import plain_passes
-from nybble.pytorch.buffer_sizes import columnwise_nbytes
-from nybble.pytorch.delayed import update_after_backward
-from nybble.pytorch.operands import (
+from nybble.pytorch.functional import plain_passes
+from nybble.pytorch.functional.buffer_sizes import columnwise_nbytes
+from nybble.pytorch.functional.operands import (
     Form,
     Gradients,
     Layout,
@@ -31,12 +30,13 @@ from nybble.pytorch.operands import (
     matrices_of,
     matrix_shape,
 )
+from nybble.pytorch.functional.weight_gradients import Products
 from nybble.pytorch.parallel import collectives
 from nybble.pytorch.parallel.shards import Gathered, Shard, has_whole_blocks, quantize_shards
 from nybble.pytorch.parallel.split import Split
-from nybble.pytorch.quantized_weight import gemm_buffer
-from nybble.pytorch.state import Call, LayerState
-from nybble.pytorch.weight_gradients import Products
+from nybble.pytorch.runtime.delayed import update_after_backward
+from nybble.pytorch.runtime.state import Call, LayerState
+from nybble.pytorch.stored.model_init import gemm_buffer
 
 Tensor = torch.Tensor
 Differentiated = tuple[Tensor | None, Tensor | None, Callable[[], Products]]

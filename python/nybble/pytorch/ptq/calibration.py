@@ -18,8 +18,8 @@ from torch import nn
 from nybble import ops
 from nybble._matmul import matmul
 from nybble.errors import ArgumentError, ArgumentTypeError
-from nybble.pytorch.experts import EvenExperts, RoutedExperts
-from nybble.pytorch.packed import PackedProducts, has_experts, kind_of, matrices
+from nybble.pytorch.models.experts import EvenExperts, RoutedExperts
+from nybble.pytorch.models.packed import PackedProducts, has_experts, kind_of, matrices
 from nybble.pytorch.ptq.gptq import Feedback, error_feedback
 
 Tensor = torch.Tensor

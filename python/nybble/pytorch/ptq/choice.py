@@ -14,9 +14,9 @@ from nybble import schemes
 from nybble._arguments import check_type
 from nybble.errors import ArgumentError
 from nybble.fitting import has_tensor_scale, search_helps
-from nybble.pytorch.layer_kinds import Patterns, matching, sensitive_layers
-from nybble.pytorch.module import QuantizingModule
-from nybble.pytorch.packed import Packed, PackedRouter, kind_of, packed_weights, why_not_packable
+from nybble.pytorch.models.layer_kinds import Patterns, matching, sensitive_layers
+from nybble.pytorch.models.packed import Packed, PackedRouter, kind_of, packed_weights, why_not_packable
+from nybble.pytorch.runtime.state_dict import QuantizingModule
 from nybble.recipe import Recipe
 from nybble.schemes import Scheme
 

@@ -12,10 +12,10 @@ from torch import nn
 
 from nybble._arguments import check_type, dtype_name
 from nybble.errors import ArgumentError
-from nybble.pytorch.conversion import shut_fast_paths
-from nybble.pytorch.layer_kinds import Patterns
-from nybble.pytorch.packed import Packed, matrices, pack, untie
-from nybble.pytorch.packed_saving import save_pretrained
+from nybble.pytorch.models.conversion import shut_fast_paths
+from nybble.pytorch.models.layer_kinds import Patterns
+from nybble.pytorch.models.packed import Packed, matrices, pack, untie
+from nybble.pytorch.models.packed_saving import save_pretrained
 from nybble.pytorch.ptq.calibration import Batch
 from nybble.pytorch.ptq.choice import Activations, Request, Weights, left_out
 from nybble.pytorch.ptq.model import ModelQuantizer

@@ -13,8 +13,8 @@ from torch import nn
 from nybble import ops
 from nybble.errors import ArgumentError
 from nybble.fitting import fit, has_tensor_scale, recode
-from nybble.pytorch.packed import HALVES, has_experts, split_gate
-from nybble.pytorch.packed_weight import PackedWeight
+from nybble.pytorch.models.packed import HALVES, has_experts, split_gate
+from nybble.pytorch.models.packed_weight import PackedWeight
 from nybble.pytorch.ptq.calibration import Inputs, Seen
 from nybble.pytorch.ptq.choice import Choice
 from nybble.schemes import Scheme

@@ -14,9 +14,9 @@ from torch import nn
 from nybble import ops
 from nybble.errors import NybbleError
 from nybble.fitting import has_tensor_scale
-from nybble.pytorch.base import LinearBase
-from nybble.pytorch.packed import has_experts, matrices, pack
-from nybble.pytorch.packed_weight import PackedWeight
+from nybble.pytorch.models.packed import has_experts, matrices, pack
+from nybble.pytorch.models.packed_weight import PackedWeight
+from nybble.pytorch.module.base import LinearBase
 from nybble.pytorch.ptq.calibration import Batch, Observer, Seen, run_with_hooks
 from nybble.pytorch.ptq.choice import Choice, fused_groups
 from nybble.pytorch.ptq.layer import LayerQuantizer, Matrices

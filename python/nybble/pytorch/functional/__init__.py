@@ -1,0 +1,1 @@
+"""The differentiable functions behind the layers."""

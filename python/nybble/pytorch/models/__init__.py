@@ -1,0 +1,1 @@
+"""Other people's models: converting their layers, and packing their weights."""

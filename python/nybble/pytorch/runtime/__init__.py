@@ -1,0 +1,1 @@
+"""`te.autocast`, and what layers remember between calls."""

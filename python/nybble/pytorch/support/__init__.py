@@ -1,0 +1,1 @@
+"""What the rest needs of PyTorch itself."""

@@ -45,9 +45,12 @@ def check_size(owner: str, name: str, size: int, least: int = 0) -> int:
 def integers_of(name: str, values: Any) -> list[int]:
     """From a sequence, an array or a tensor."""
     try:
-        return list(map(operator.index, values.tolist() if hasattr(values, "tolist") else values))
+        found = list(map(operator.index, values.tolist() if hasattr(values, "tolist") else values))
     except TypeError:
         raise ArgumentTypeError(f"{name} is {values!r}, expected a sequence of integers") from None
+    if found and not -(2**63) <= min(found) <= max(found) < 2**63:
+        raise ArgumentError(f"{name} is {values!r}, expected integers that fit 64 bits")
+    return found
 
 
 def check_eps(owner: str, eps: float) -> float:

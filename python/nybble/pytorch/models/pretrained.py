@@ -8,7 +8,7 @@ from typing import Any
 from nybble._arguments import check_type
 from nybble.errors import ArgumentError
 from nybble.pytorch.models.packed import round_inputs
-from nybble.schemes import Scheme, scheme
+from nybble.schemes import SCHEMES, Scheme, scheme
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 
@@ -41,6 +41,8 @@ def from_pretrained(
             transformers. Any other must be a field of the config, such as `num_labels`.
     """
     check_type("activations", activations, (bool, str, Scheme))
+    if isinstance(activations, str) and activations.lower() not in SCHEMES:
+        raise ArgumentError(f"activations is {activations!r}, expected True, False or one of: {', '.join(SCHEMES)}")
     inputs = None if isinstance(activations, bool) else scheme(activations)
     check_type("trust_remote_code", trust_remote_code, bool)
     if model_class is not None and not (

@@ -253,6 +253,7 @@ def _rebuild(
     is_parameter: bool,
     requires_grad: bool,
 ) -> Tensor:
+    """Saved states call this by its module and name, which must therefore stay."""
     tensor = QuantizedTensor(Store(codes, key, shape, dtype, master))
     return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
 

@@ -121,7 +121,7 @@ WRONG_VALUES = {
     "create_graph": second_derivative,
     "unknown narrow_cores 'all'": lambda: recipe.MXFP4BlockScaling(narrow_cores="all"),
     "margin is 1099511627776": lambda: recipe.DelayedScaling(margin=2**40),
-    "a size in shape": lambda: QuantizedTensor.from_parts(Q.data, Q.scales, "nvfp4", (2**70, 32), 1.0),
+    "shape is .* fit 64 bits": lambda: QuantizedTensor.from_parts(Q.data, Q.scales, "nvfp4", (2**70, 32), 1.0),
     "fp4_quant_fwd_inp": lambda: assigned("fp4_quant_fwd_inp", power_2_scale=True),
     "no power_2_scale": lambda: assigned("fp8_quant_fwd_inp", power_2_scale=True),
     "amax_epsilon is nan": lambda: assigned("fp8_quant_bwd_grad", amax_epsilon=float("nan")),

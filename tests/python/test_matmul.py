@@ -20,6 +20,7 @@ ACTIVATIONS = {
     "silu": F.silu,
 }
 BOUNDS = {"fp32": 0, "bf16": 2**-7, "tf32": 2**-10, "bf16x3": 2**-15, "tf32x3": 2**-21, "bf16x6": 2**-24}
+CUT_PRECISIONS = [name for name in BOUNDS if name != "fp32"]
 LAYOUTS = ["rows", "rows", "columns", "gaps", "offset"]
 KINDS = [torch.float32] * 6 + [torch.bfloat16] * 6 + [torch.float16] * 2 + list(VARIANTS.values())
 
@@ -168,18 +169,53 @@ def test_each_precision_is_an_order_and_meets_its_bound(target, precision):
     assert BOUNDS[precision] / 16 <= error <= 1.01 * BOUNDS[precision] + 2.0**-23
 
 
-@pytest.mark.parametrize("precision", ["bf16", "tf32", "bf16x3", "tf32x3", "bf16x6"])
-def test_the_parts_are_those_of_the_definition(target, precision):
-    def rounded(x):
-        return x.bfloat16().float() if "bf16" in precision else ((x.view(torch.int32) + 0x1000) & -0x2000).view(x.dtype)
-
-    x = torch.cat([torch.randn(500), torch.tensor([1 + 2**-8, 1 + 2**-11, -1 - 3 * 2**-8, 1 + 3 * 2**-11])])
-    expected = torch.zeros_like(x)
+def parts_of(x, precision):
+    parts = []
     for _ in range({"x3": 2, "x6": 3}.get(precision[-2:], 1)):
-        expected += rounded(x - expected)
+        tf32 = ((x.view(torch.int32) + 0x1000) & -0x2000).view(x.dtype)
+        parts.append(x.bfloat16().float() if "bf16" in precision else tf32)
+        x = x - parts[-1]
+    return parts
+
+
+@pytest.mark.parametrize("precision", CUT_PRECISIONS)
+def test_the_parts_are_those_of_the_definition(target, precision):
+    x = torch.cat([torch.randn(500), torch.tensor([1 + 2**-8, 1 + 2**-11, -1 - 3 * 2**-8, 1 + 3 * 2**-11])])
+    expected = sum(parts_of(x, precision))
 
     assert_same(nybble.matmul(x[:, None], torch.ones(1, 1), precision=precision)[:, 0], expected)
     assert_same(nybble.matmul(torch.ones(1, 1), x[None], precision=precision)[0], expected)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "tf32", "bf16x3"])
+@pytest.mark.parametrize("rows", [1, 3, 4, 5])
+def test_a_few_rows_add_the_products_of_parts_that_the_definition_names(target, precision, rows):
+    """Each column has one weight, so the terms that are left out are far above the rounding of a sum."""
+    a, b = torch.randn(rows, 100), torch.randn(100).diag()
+    a_parts, b_parts = parts_of(a, precision), parts_of(b, precision)
+    pairs = [(x, w) for i, x in enumerate(a_parts) for w in b_parts[: len(b_parts) - i]]
+
+    y = nybble.matmul(a, b, precision=precision)
+
+    torch.testing.assert_close(y.double(), sum(x.double() @ w.double() for x, w in pairs), rtol=2**-22, atol=0)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float16, *BOUNDS], ids=str)
+def test_the_strides_of_plain_weights_change_no_bit_of_a_few_rows(target, kind):
+    precision, dtype = (kind, torch.float32) if kind in BOUNDS else (None, kind)
+    for rows, depth, cols in [(1, 1301, 35), (2, 64, 300), (3, 417, 1), (4, 200, 83)]:
+        a, b = torch.randn(rows, depth, dtype=dtype), torch.randn(depth, cols, dtype=dtype)
+
+        first, *others = (
+            nybble.matmul(a, laid_out(b, layout), precision=precision, out_dtype=torch.float32)
+            for layout in LAYOUTS[1:]
+        )
+
+        allowed = (BOUNDS.get(precision, 0) + 2**-20) * (a.double().abs() @ b.double().abs())
+        assert ((first - a.double() @ b.double()).abs() <= allowed).all()
+        for other in others:
+            assert_same(other, first)
 
 
 @pytest.mark.parametrize("precision", BOUNDS)

@@ -40,7 +40,7 @@ double Workload::cycles(const Schedule& schedule) const {
       (strips <= schedule.threads ? real(ceil_div(panels, strips)) : real(panels) / real(strips));
   if (plan.is_dot) {
     const double per_token = plan.family == Family::kInt8 ? 0.01 : 0.026;
-    const double per_element = per_token * real(a.rows + 1) + 0.07 * element_bytes(w);
+    const double per_element = per_token * real((a.rows + 1) * w.parts) + 0.07 * element_bytes(w);
     return strip_lines * (depth * per_element + kToFinishDot) + tasks * kToStartTask + meetings * kToMeet;
   }
   const double lines = real(round_up(ceil_div(packed.rows, blocks * schedule.runs), blocked ? 4 : traits.lanes));

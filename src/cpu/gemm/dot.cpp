@@ -8,7 +8,7 @@
 #include <hwy/foreach_target.h>
 
 #include "cpu/gemm/lines-inl.h"
-#include "cpu/gemm/lookup-inl.h"
+#include "cpu/gemm/stage-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
@@ -24,20 +24,42 @@ struct Decoded {
   HWY_INLINE void operator()(U8s bytes, U32s* out) const { *out = hn::BitCast(kU32, bytes); }
 };
 
+/// For bytes where no instruction can look them up. It gives float32 in order, so one block must span a whole vector.
+class Computed {
+ public:
+  static constexpr Index kVectors = 4;
+
+  explicit Computed(Format format) : decode_(format), bias_factor_(hn::Set(kF32, decode_.bias_factor())) {}
+
+  HWY_INLINE void operator()(U8s codes, U32s* out) const {
+    F32s values[kVectors];
+    decode_(hn::LowerHalf(kHalfU8, codes), values[0], values[1]);
+    decode_(hn::UpperHalf(kHalfU8, codes), values[2], values[3]);
+    for (Index i = 0; i < kVectors; ++i) {
+      out[i] = hn::BitCast(kU32, hn::Mul(values[i], bias_factor_));
+    }
+  }
+
+ private:
+  VectorDecoder decode_;
+  F32s bias_factor_;
+};
+
 /// How one vector of a line meets the tokens, which are `Token`s in the lookup's order.
 template <class LookupType, class Token>
 struct Step {
   using Lookup = LookupType;
   using Element = Token;
   static constexpr bool kIsDecoded = hwy::IsSame<Lookup, Decoded>();
-  static constexpr bool kWidens = !kIsDecoded && hwy::IsSame<Token, float>();
+  static constexpr bool kIsInOrder = hwy::IsSameEither<Lookup, Decoded, Computed>();
+  static constexpr bool kWidens = !kIsInOrder && hwy::IsSame<Token, float>();
   static constexpr Index kVectors = Lookup::kVectors * (kWidens ? 2 : 1);
   static constexpr Index kElements = kVectors * kVectorBytes / static_cast<Index>(sizeof(Token));
 
   static constexpr std::array<u32, kElements> order() {
     std::array<u32, kElements> sources{};
     for (Index i = 0; i < kElements; ++i) {
-      if constexpr (kIsDecoded) {
+      if constexpr (kIsInOrder) {
         sources[i] = i;
       } else {
         const Index place = i % (2 * kLanes);
@@ -65,8 +87,8 @@ HWY_INLINE void with_step(const GemmInput& w, Family family, const Body& body) {
     body(Step<Decoded, float>());
     return;
   }
-#if HWY_TARGET == HWY_AVX3_ZEN4
   const bool is_packed = w.q->is_packed();  // NOLINT(bugprone-unchecked-optional-access)
+#if HWY_TARGET == HWY_AVX3_ZEN4
   if (family == Family::kBFloat16) {
     is_packed ? body(Step<NibbleLookup, BFloat16>()) : body(Step<ByteLookup, BFloat16>());
   } else {
@@ -74,7 +96,7 @@ HWY_INLINE void with_step(const GemmInput& w, Family family, const Body& body) {
   }
 #else
   static_cast<void>(family);
-  body(Step<NibbleLookup, float>());
+  is_packed ? body(Step<NibbleLookup, float>()) : body(Step<Computed, float>());
 #endif
 }
 
@@ -98,16 +120,18 @@ HWY_INLINE void reorder(const float* values, typename S::Element* out) {
   }
 }
 
+/// Of a token that is cut into parts, it takes the sum of the first `parts`, which is exact.
 template <class S>
-void order_token_for(const GemmInput& a, Index row, std::byte* out) {
+void order_token_for(const GemmInput& a, Index row, int parts, std::byte* out) {
   HWY_ALIGN float values[kMaxDecodeWidth];
   for (Index col = 0; col < a.depth; col += kMaxDecodeWidth) {
     const Region region{row, col, 1, std::min(kMaxDecodeWidth, a.depth - col)};
     const Index width = round_up(region.cols, 128);
     a.q ? decode_region(*a.q, region, a.in_values, values, width) : read_region(a.plain, region, values, width);
-    for (Index i = 0; a.precision != Precision::kFloat32 && i < width; ++i) {
-      values[i] = a.precision == Precision::kTf32 ? numerics::leading_part<true>(values[i])
-                                                  : numerics::leading_part<false>(values[i]);
+    for (Index i = 0; a.precision != Precision::kFloat32 && i < width; i += kLanes) {
+      F32s sum = hn::Zero(kF32);
+      for_each_part(hn::Load(kF32, values + i), a.precision, parts, [&](F32s part, int) NYBBLE_LAMBDA { sum += part; });
+      hn::Store(sum, kF32, values + i);
     }
     for (Index step = 0; step < width; step += S::kElements) {
       reorder<S>(values + step, pointer_cast<typename S::Element>(out) + col + step);
@@ -116,7 +140,11 @@ void order_token_for(const GemmInput& a, Index row, std::byte* out) {
 }
 
 void order_token(const GemmInput& a, Index row, const GemmInput& w, Family family, std::byte* tokens) {
-  with_step(w, family, [&]<class S>(S) HWY_ATTR { order_token_for<S>(a, row, tokens + row * token_bytes(a.depth)); });
+  for (int part = 0; part < w.parts; ++part) {
+    const int parts = std::min(a.parts, std::max(a.parts, w.parts) - part);  // those that `terms_of` pairs with this
+    std::byte* out = tokens + (row * w.parts + part) * token_bytes(a.depth);
+    with_step(w, family, [&]<class S>(S) HWY_ATTR { order_token_for<S>(a, row, parts, out); });
+  }
 }
 
 template <class S, Index kTokens>

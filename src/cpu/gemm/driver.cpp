@@ -172,7 +172,7 @@ void check_gemm_solution(const Context& /*ctx*/, const tuning::GemmProblem& prob
   if (schedule.flow == Flow::kDot) {
     const bool fits = is_own_order && (problem.groups != 0 ? 0 : problem.m) <= dot_rows;
     reason =
-        fits ? nullptr : "it is for a few rows of a, and a b that is not cut into parts, nor quantized across the sum";
+        fits ? nullptr : "it is for a few rows of a; a quantized b needs blocks along the sum, and an a in one part";
   } else if (is_forced && schedule.flow && is_own_order && problem.m <= dot_rows) {
     reason = "so few rows sum in the order of 'dot'; add family=panels to force another";
   }

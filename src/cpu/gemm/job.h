@@ -37,6 +37,11 @@ struct PanelLayout {
     return ((depth + unit - 1) & -unit) >> static_cast<int>(family);
   }
 
+  /// Those of them that hold more than padding.
+  [[nodiscard]] Index filled_words(Index depth) const {
+    return (depth + elements_per_word(family) - 1) >> static_cast<int>(family);
+  }
+
   Family family;
   bool broadcasts_e2m1;
   Index period;
@@ -145,7 +150,7 @@ struct DotJob {
   float* sums;  ///< a vector for each token, and `kMostPlainDotRows` vectors later those of the next lines
 };
 
-/// Puts one row among `tokens`, which have `token_bytes` apiece.
+/// Puts one row among `tokens`, which have `token_bytes` for each part of `w`.
 using OrderToken = void(const GemmInput& a, Index row, const GemmInput& w, Family family, std::byte* tokens);
 using MultiplyDots = void(const DotJob& job);
 struct DotKernels {

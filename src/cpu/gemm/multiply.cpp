@@ -17,7 +17,7 @@ template <class F>
 float* multiply_column(const BlockJob& job, const PanelLayout& layout, AheadQueue& ahead, FinishTile* finish,
                        Index panel, Index count, float* sums) {
   HWY_ALIGN float finished[F::kPanels * PackedRows::kPanelFloats];
-  const Index words = layout.words(job.depth);
+  const Index words = layout.filled_words(job.depth);
   for (Index row = 0; row < job.rows; row += kTileRows, sums += count * PackedRows::kPanelFloats) {
     const std::byte* a_panel = job.a + row / kLanes * layout.bytes;
     const std::byte* a = a_panel + row % kLanes * 4;

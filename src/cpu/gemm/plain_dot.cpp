@@ -8,6 +8,7 @@
 #include <hwy/foreach_target.h>
 
 #include "cpu/gemm/lines-inl.h"
+#include "cpu/gemm/stage-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
@@ -15,13 +16,35 @@ namespace {
 
 constexpr Index kAtOnce = kPlainDotLines;
 
-struct Tokens {
-  const float* first;
-  Index stride;
+/// With `kCuts`, the weights are cut into parts as they are read, and each part has its own form of each token.
+template <Index kTokens, bool kCuts>
+class Tokens {
+ public:
+  static constexpr Index kCount = kTokens;
 
   explicit Tokens(const DotJob& job)
-      : first(pointer_cast<const float>(job.tokens)), stride(token_bytes(job.w.depth) / 4) {}
-  [[nodiscard]] HWY_INLINE const float* at(Index token, Index k) const { return first + token * stride + k; }
+      : first_(pointer_cast<const float>(job.tokens)),
+        stride_(token_bytes(job.w.depth) / 4),
+        precision_(job.w.precision),
+        parts_(job.w.parts) {}
+
+  /// Adds `weights` times each token to its sum. `read` gives a vector from the place of element `k`.
+  template <class Read>
+  HWY_INLINE void add_products(F32s weights, Index k, F32s* HWY_RESTRICT sums, const Read& read) const {
+    const auto add = [&](F32s values, int part) NYBBLE_LAMBDA {
+#pragma GCC unroll 4
+      for (Index t = 0; t < kCount; ++t) {
+        sums[t] = hn::MulAdd(values, read(first_ + (kCuts ? t * parts_ + part : t) * stride_ + k), sums[t]);
+      }
+    };
+    kCuts ? for_each_part(weights, precision_, parts_, add) : add(weights, 0);
+  }
+
+ private:
+  const float* first_;
+  Index stride_;
+  Precision precision_;
+  int parts_;
 };
 
 template <Index kOuter, Index kInner, class Body>
@@ -33,8 +56,10 @@ HWY_INLINE void unrolled(const Body& body) {
 }
 
 /// For weights that run along the sum: a strand in each lane. `strands[token * kLanes + i]` gets those of line `i`.
-template <class T, Index kTokens, Index kLines = kLanes == 16 || kTokens < 3 ? kAtOnce : kAtOnce / 2>
-HWY_INLINE void sum_along(const Matrix& w, Tokens tokens, F32s* HWY_RESTRICT strands) {
+template <class T, class Few>
+HWY_INLINE void sum_along(const Matrix& w, Few tokens, F32s* HWY_RESTRICT strands) {
+  constexpr Index kTokens = Few::kCount;
+  constexpr Index kLines = kLanes == 16 || kTokens < 3 ? kAtOnce : kAtOnce / 2;
   const Index next = kLines * w.row_stride;
   for (Index first = 0; first < w.rows; first += kLines) {
     const T* lines[kLines];
@@ -44,10 +69,9 @@ HWY_INLINE void sum_along(const Matrix& w, Tokens tokens, F32s* HWY_RESTRICT str
     F32s sums[kLines][kTokens];
     unrolled<kLines, kTokens>([&](Index i, Index t) NYBBLE_LAMBDA { sums[i][t] = hn::Zero(kF32); });
     const auto step = [&](Index k, Index count) NYBBLE_LAMBDA {
-      F32s values;
-      unrolled<kLines, kTokens>([&](Index i, Index t) NYBBLE_LAMBDA {
-        values = t == 0 ? load_floats(lines[i] + k, count) : values;
-        sums[i][t] = hn::MulAdd(values, hn::Load(kF32, tokens.at(t, k)), sums[i][t]);
+      unrolled<1, kLines>([&](Index, Index i) NYBBLE_LAMBDA {
+        tokens.add_products(load_floats(lines[i] + k, count), k, sums[i],
+                            [](const float* token) NYBBLE_LAMBDA { return hn::Load(kF32, token); });
       });
     };
     constexpr Index kCacheLine = 64 / sizeof(T);
@@ -63,8 +87,9 @@ HWY_INLINE void sum_along(const Matrix& w, Tokens tokens, F32s* HWY_RESTRICT str
   }
 }
 
-template <class T, Index kTokens>
+template <class T, class Few>
 void multiply_along(const DotJob& job) {
+  constexpr Index kTokens = Few::kCount;
   const Matrix& w = job.w.plain;
   const Index width = token_bytes(w.cols) / 4 / kChunk * kChunk;
   F32s strands[kTokens * kLanes];
@@ -77,7 +102,7 @@ void multiply_along(const DotJob& job) {
         read_region(few, {0, 0, few.rows, few.cols}, pointer_cast<float>(job.scratch), width);
         few = {job.scratch, DType::kFloat32, few.rows, few.cols, width};
       }
-      sum_along<T, kTokens>(few, Tokens(job), strands + i);
+      sum_along<T>(few, Few(job), strands + i);
     }
     for (Index t = 0; t < kTokens; ++t) {
       hn::Store(sum_lanes(strands + t * kLanes), kF32, job.sums + line * kMostPlainDotRows + t * kLanes);
@@ -86,17 +111,16 @@ void multiply_along(const DotJob& job) {
 }
 
 /// For weights that run across: a line in each lane. Adds `kRows` elements from `k` on to their strand of every line.
-template <class T, Index kTokens, Index kRows>
-HWY_INLINE void add_rows(const Matrix& w, Tokens tokens, Index k, F32s* HWY_RESTRICT strand) {
+template <class T, Index kRows, class Few>
+HWY_INLINE void add_rows(const Matrix& w, Few tokens, Index k, F32s* HWY_RESTRICT strand) {
   const T* first = pointer_cast<const T>(w.at(0, k));
   const Index stride = kLanes * w.col_stride;
   const auto step = [&](Index line, Index count) NYBBLE_LAMBDA {
-    F32s values;
-    unrolled<kRows, kTokens>([&](Index r, Index t) NYBBLE_LAMBDA {
-      values = t == 0 ? load_floats(first + r * stride + line, count) : values;
-      strand[t] = hn::MulAdd(values, hn::Set(kF32, *tokens.at(t, k + r * kLanes)), strand[t]);
+    unrolled<1, kRows>([&](Index, Index r) NYBBLE_LAMBDA {
+      tokens.add_products(load_floats(first + r * stride + line, count), k + r * kLanes, strand,
+                          [](const float* token) NYBBLE_LAMBDA { return hn::Set(kF32, *token); });
     });
-    strand += kTokens;
+    strand += Few::kCount;
   };
   constexpr Index kCacheLine = 64 / sizeof(T);
   Index line = 0;
@@ -110,8 +134,9 @@ HWY_INLINE void add_rows(const Matrix& w, Tokens tokens, Index k, F32s* HWY_REST
   }
 }
 
-template <class T, Index kTokens>
+template <class T, class Few>
 void multiply_across(const DotJob& job) {
+  constexpr Index kTokens = Few::kCount;
   const Matrix w = job.w.plain.slice(job.first_line, job.lines);
   const Index size = ceil_div(w.rows, kLanes) * kTokens;
   F32s* strands = pointer_cast<F32s>(job.scratch);
@@ -124,10 +149,10 @@ void multiply_across(const DotJob& job) {
     for (Index i = 0; i < kLanes; ++i) {
       Index k = top + i;
       for (; k + kStep - kLanes < end; k += kStep) {
-        add_rows<T, kTokens, kAtOnce>(w, Tokens(job), k, strands + i * size);
+        add_rows<T, kAtOnce>(w, Few(job), k, strands + i * size);
       }
       for (; k < end; k += kLanes) {
-        add_rows<T, kTokens, 1>(w, Tokens(job), k, strands + i * size);
+        add_rows<T, 1>(w, Few(job), k, strands + i * size);
       }
     }
   }
@@ -141,15 +166,23 @@ void multiply_across(const DotJob& job) {
   }
 }
 
+template <class T, bool kCuts>
+void multiply_as(const DotJob& job) {
+  static constexpr auto kKernels = []<Index... kIndex>(std::integer_sequence<Index, kIndex...>) {
+    return std::array{std::array{multiply_along<T, Tokens<kIndex + 1, kCuts>>...},
+                      std::array{multiply_across<T, Tokens<kIndex + 1, kCuts>>...}};
+  }(std::make_integer_sequence<Index, kMostPlainDotRows>());
+  kKernels[job.w.runs_across_lines() ? 1 : 0][job.token_count - 1](job);
+}
+
 void multiply_plain_dots(const DotJob& job) {
-  const bool is_across = job.w.runs_across_lines();
-  const bool is_copied = !is_across && job.w.plain.col_stride != 1;
-  with_element_type(is_copied ? DType::kFloat32 : job.w.plain.dtype, [&]<class T>(T*) HWY_ATTR {
-    static constexpr MultiplyDots* kKernels[2][kMostPlainDotRows] = {
-        {multiply_along<T, 1>, multiply_along<T, 2>, multiply_along<T, 3>, multiply_along<T, 4>},
-        {multiply_across<T, 1>, multiply_across<T, 2>, multiply_across<T, 3>, multiply_across<T, 4>}};
-    kKernels[is_across ? 1 : 0][job.token_count - 1](job);
-  });
+  if (job.w.precision != Precision::kFloat32) {
+    multiply_as<float, true>(job);
+    return;
+  }
+  const bool is_copied = !job.w.runs_across_lines() && job.w.plain.col_stride != 1;
+  with_element_type(is_copied ? DType::kFloat32 : job.w.plain.dtype,
+                    [&]<class T>(T*) HWY_ATTR { multiply_as<T, false>(job); });
 }
 
 }  // namespace

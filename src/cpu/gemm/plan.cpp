@@ -199,7 +199,8 @@ GemmPlan plan_dots(GemmInput& a, GemmInput& w, GemmPlan plan, const KernelTraits
   const bool a_owes = a.q && (block_length(a) == Block::kWhole || a.q->globals != nullptr);
   const bool meets_no_scale = block_length(w) != Block::kWhole && q.globals == nullptr && !a_owes;
   const bool moderate = is_moderate(a_range, meets_no_scale ? ScaleRange{} : range_of(w));
-  const bool has_lookup = moderate && (q.is_packed() || traits.has_bfloat16);
+  const bool spans_vectors = block_length(w) == Block::kWhole || block_length(w) >= 4 * traits.lanes;
+  const bool has_lookup = moderate && (q.is_packed() || traits.has_bfloat16 || spans_vectors);
 
   if (moderate && has_integer_dots(problem_of(a, w), traits)) {
     return plan;
@@ -235,14 +236,14 @@ GemmInput::GemmInput(const GemmOperand& x, const GemmCall& call)
 
 Index most_dot_rows(const tuning::GemmProblem& problem) {
   constexpr Index kShortestSum = 64;
-  if (problem.k < kShortestSum || (problem.a.scheme && problem.a.transposed) ||
-      numerics::part_count(problem.precision) != 1) {
+  if (problem.k < kShortestSum || (problem.a.scheme && problem.a.transposed)) {
     return -1;
   }
   if (!problem.b.scheme) {
-    return problem.precision == Precision::kFloat32 ? kMostPlainDotRows : -1;
+    return kMostPlainDotRows;
   }
-  return problem.b.transposed && problem.b.blocks_follow_sum ? kMostDotRows : -1;
+  const bool fits = problem.b.transposed && problem.b.blocks_follow_sum && numerics::part_count(problem.precision) == 1;
+  return fits ? kMostDotRows : -1;
 }
 
 tuning::GemmProblem problem_of(const GemmInput& a, const GemmInput& w) {

@@ -117,7 +117,7 @@ CpuProduct::CpuProduct(const GemmCall& call, const GemmJob& job, const Schedule&
   block_lines_ = round_up(ceil_div(packed().rows, ceil_div(packed().rows, schedule_.block)), packed_unit_);
   run_lines_ = round_up(ceil_div(block_lines_, schedule_.runs), packed_unit_);
   strip_lines_ = round_up(ceil_div(other().rows, strips_), other_unit_);
-  packed_bytes_ = plan_.is_dot ? a_.rows * token_bytes(a_.depth) : panel_offset(depths_, 0);
+  packed_bytes_ = plan_.is_dot ? a_.rows * w_.parts * token_bytes(a_.depth) : panel_offset(depths_, 0);
   const Index sums = job.bias_grad != nullptr ? ceil_div(a_.rows, traits_.tile_rows) * round_up(w_.rows, kPadding) : 0;
   shared_bytes_ = packed_bytes_ + 4 * sums;
   task_bytes_ = Task(*this, nullptr).bytes;

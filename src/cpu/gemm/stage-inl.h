@@ -23,6 +23,16 @@ HWY_INLINE F32s leading_part(F32s rest) {
                      hn::IfThenElse(hn::RebindMask(kU32, hn::IsNaN(rest)), hn::Set(kU32, numerics::kNanBits), rounded));
 }
 
+/// Calls `body(part, index)` for the first `count` parts of `rest`.
+template <class Body>
+HWY_INLINE void for_each_part(F32s rest, Precision precision, int count, const Body& body) {
+  for (int index = 0; index < count; ++index) {
+    const F32s part = numerics::has_tf32_parts(precision) ? leading_part<true>(rest) : leading_part<false>(rest);
+    body(part, index);
+    rest -= part;
+  }
+}
+
 template <bool kTf32, class T>
 HWY_INLINE void cut_part(const float* x, Index count, int part, T* out, Index width) {
   const auto leading = [](Pair rest) NYBBLE_LAMBDA {

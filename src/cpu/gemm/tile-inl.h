@@ -156,7 +156,7 @@ HWY_NOINLINE void add_periods(const TileOperands& tile, const PanelLayout& layou
   using Some = Sums<F, Rows, kRows, kPanels>;
   constexpr Index kUnrolled = kLanes < 16 ? 1 : std::max<Index>(kWords, 4);  // 16 registers would spill
   const Index words = kWords != 0 ? kWords : layout.period_words;
-  const Index periods = tile.words / words;
+  const Index periods = ceil_div(tile.words, words);
   Ahead ahead = *tile.ahead;
   for (Index first = 0; first < kAllRows; first += kRows) {
     F32s totals[kRows][kPanels];

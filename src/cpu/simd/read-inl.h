@@ -32,16 +32,28 @@ HWY_INLINE void read_run(const In* HWY_RESTRICT x, Index count, Out* HWY_RESTRIC
   }
 }
 
+/// A stride of 2, as of interleaved gates, is read in vectors.
 template <class In, class Out>
 void read_strided_run(const In* x, Index stride, Index count, Out* out, Index width) {
   constexpr Index kPiece = 256;
-  In gathered[kPiece];
+  constexpr Index kStep = HWY_MAX_BYTES / sizeof(In);
+  using Bits = hwy::MakeUnsigned<In>;
+  const hn::ScalableTag<Bits> tag;
+  Bits gathered[kPiece];
   for (Index start = 0; start < width; start += kPiece) {
     const Index present = std::min(count - start, kPiece);
-    for (Index i = 0; i < present; ++i) {
-      gathered[i] = x[(start + i) * stride];
+    const In* first = x + start * stride;
+    Index i = 0;
+    for (; stride == 2 && i + kStep <= std::min(present, count - start - 1);
+         i += kStep) {  // the last element's neighbour may not exist
+      const auto* pairs = pointer_cast<const Bits>(first + 2 * i);
+      hn::StoreU(hn::ConcatEven(tag, hn::LoadU(tag, pairs + kStep), hn::LoadU(tag, pairs)), tag, gathered + i);
     }
-    read_run(gathered, present, out + start, std::min(width - start, kPiece));
+#pragma GCC unroll 8
+    for (; i < present; ++i) {
+      gathered[i] = pointer_cast<const Bits>(first)[i * stride];
+    }
+    read_run(pointer_cast<const In>(gathered), present, out + start, std::min(width - start, kPiece));
   }
 }
 

@@ -84,7 +84,7 @@ def train(model, chosen, steps, forward=None, optimizer=None, features=64):
         ).requires_grad_()
         optimizer.zero_grad()
         with te.autocast(recipe=chosen):
-            y = (forward or model)(x)
+            y = (model if forward is None else forward)(x)
         y.square().mean().backward()
         optimizer.step()
         records.append(snapshot(model) | {"y": y.detach(), "dx": x.grad})

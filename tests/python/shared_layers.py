@@ -62,7 +62,8 @@ def assert_matches(whole, parallel, x, split, chosen=None, tolerance=1e-5, gated
         return grad, y, *torch.autograd.grad(y, [x, *layer.parameters()], grad)
 
     grad, y, dx, *gradients = passes(whole, whole, x, None)
-    _, own_y, own_dx, *own = passes(parallel, call or parallel, share_of(x, split[0]), share_of(grad, split[1]))
+    call = parallel if call is None else call
+    _, own_y, own_dx, *own = passes(parallel, call, share_of(x, split[0]), share_of(grad, split[1]))
 
     assert_near(own_y, share_of(y, split[1]), tolerance, f"output under {chosen}")
     assert_near(own_dx, share_of(dx, split[0]), tolerance, f"input gradient under {chosen}")
@@ -76,5 +77,6 @@ def assert_matches(whole, parallel, x, split, chosen=None, tolerance=1e-5, gated
 @contextlib.contextmanager
 def calls_of(name):
     """Yields a mock that records the calls of a collective, and passes them on."""
+    name = name if hasattr(dist, name) else {"all_gather_single": "all_gather_into_tensor"}[name]
     with mock.patch.object(dist, name, wraps=getattr(dist, name)) as spy:
         yield spy

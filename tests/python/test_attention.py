@@ -90,7 +90,7 @@ class Case:
         pairs = (self.q, self.real_queries), (self.k, self.real_keys), (self.v, self.real_keys)
         # What padding holds must not matter.
         operands = [self.laid_out(x.masked_fill(~real[..., None, None], math.nan), real) for x, real in pairs]
-        return (layer or self.layer)(
+        return (self.layer if layer is None else layer)(
             *operands,
             qkv_format=self.layout,
             attn_mask_type=self.mask_type,

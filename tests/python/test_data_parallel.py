@@ -12,6 +12,7 @@ from support import VARIANTS, assert_same
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp._fully_shard import _fsdp_api
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -21,6 +22,11 @@ from nybble import recipe
 from nybble.errors import ArgumentError
 
 pytestmark = pytest.mark.cpu_only
+
+
+def skip_without_uneven_shards():
+    if not hasattr(_fsdp_api, "AllGatherInput"):
+        pytest.skip("this PyTorch gathers uneven shards unquantized")
 
 
 def sharded(model, chosen=None, mesh=None, **options):
@@ -60,6 +66,8 @@ def _gathered(rank, size):
 
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_a_gathered_weight_is_the_whole_weight_quantized(size):
+    if size > 2:
+        skip_without_uneven_shards()
     ranks.run(size, _gathered)
 
 
@@ -206,6 +214,8 @@ def _resumable(rank, size, folder, build, chosen, resumes):
     [(with_fsdp, "fp8_delayed"), (with_fsdp, "fp8_block"), (with_stored_weights, "mxfp8"), (with_shared_layers, None)],
 )
 def test_a_distributed_checkpoint_resumes_on_any_number_of_ranks(tmp_path, build, name):
+    if build is with_fsdp:
+        skip_without_uneven_shards()
     arguments = tmp_path, build, name and recipe.RECIPES[name]()
     expected = ranks.run(3, _resumable, *arguments, False)[0]
     assert ranks.run(3, _resumable, *arguments, True)[0] == expected

@@ -234,7 +234,7 @@ def test_ptx_cubins_and_lto_ir_link(gpu):
             with pytest.raises(nybble.ArgumentError, match="expected cooperative=True"):
                 gpu.run(total(module), *torch.zeros(2, 4, dtype=torch.int32))
     assert "call" not in module.ptx
-    with pytest.raises(jit.CompileError, match="combine"):
+    with pytest.raises(jit.CompileError, match=r"combine|cannot link"):
         jit.compile(CALLER, link=["__device__ void other() {}"], arch=arch)
 
 

@@ -46,7 +46,7 @@ def assert_decodes_as_a_full_pass(model, steps, cache, forward=None, tolerance=1
         new = {name: slice(cache.sequences[name] - count, cache.sequences[name]) for name, count in step.items()}
         x, expected = (laid_out([rows[name][new[name]] for name in step], model.layout) for rows in (inputs, full))
 
-        y = (forward or model)(x, inference_params=cache, **options)
+        y = (model if forward is None else forward)(x, inference_params=cache, **options)
 
         assert cache.get_seqlens_pre_step().tolist()[: len(step)] == [tokens.start for tokens in new.values()]
         assert_close(y * (expected != 0), expected, tolerance)

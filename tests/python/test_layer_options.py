@@ -25,7 +25,7 @@ def step(layer, chosen, seed, forward=None, **options):
     torch.manual_seed(seed)
     x = torch.randn(24, 64, dtype=next(layer.parameters()).dtype, requires_grad=True)
     with context(chosen):
-        y = (forward or layer)(x, **options)
+        y = (layer if forward is None else forward)(x, **options)
     y.backward(torch.randn_like(y))
     return [y, x.grad]
 

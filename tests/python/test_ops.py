@@ -126,8 +126,9 @@ def test_a_sequence_has_the_bits_of_the_fused_layer_with_and_without_fusion(make
 
 def test_a_sequence_makes_one_autograd_node_for_each_product():
     with te.autocast():
-        node = mlp()(torch.randn(3, 64, requires_grad=True)).grad_fn
+        y = mlp()(torch.randn(3, 64, requires_grad=True))
 
+    node = y.grad_fn
     first = node.next_functions[0][0]
     assert type(first) is type(node)
     assert "AccumulateGrad" in first.next_functions[0][0].name()

@@ -39,7 +39,10 @@ def every_call(rank, size):
         record(dist.all_to_all_single, mine(dtype).repeat(2)[: 3 * rank + 3], mine(dtype), [rank + 1] * 3, [1, 2, 3])
     record(dist.all_reduce, mine(torch.int64), dist.ReduceOp.BXOR)
     record(dist.reduce_scatter, torch.empty(2), list(mine().chunk(3)))
-    record(dist.all_to_all, list(mine().chunk(3)), list(mine().chunk(3)))
+    dist.all_to_all_single(expected := torch.empty(6), mine())  # Gloo's own all_to_all is recent
+    if dist.get_backend() == "nybble":
+        dist.all_to_all(list((exchanged := torch.empty(6)).chunk(3)), list(mine().chunk(3)))
+        assert torch.equal(exchanged, expected)
     record(dist.scatter, torch.empty(2), list(mine().chunk(3)) if rank == 1 else None, 1)
     dist.reduce(total := mine(), 1)
     dist.all_gather_object(objects := [None] * size, {"rank": rank})

@@ -12,6 +12,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.utils.hub import convert_file_size_to_int
+from transformers.utils.versions import require_version
 
 from nybble.checkpoint.contents import Contents
 from nybble.checkpoint.dialects import SIDE_FILE, Quantization
@@ -20,6 +21,8 @@ from nybble.checkpoint.reader import INDEX, WEIGHTS, Checkpoint
 from nybble.checkpoint.writer import ShardWriter, staged_folder
 from nybble.errors import ArgumentError, CheckpointError
 from nybble.pytorch.models.packed import Packed
+
+require_version("transformers>=5.24", "Earlier releases do not check the shapes and types of a quantized model.")
 
 
 def _tensors(model: Any, contents: Contents, state: dict[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:

@@ -12,6 +12,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from nybble._arguments import Array, check_integer, integers_of
 from nybble.distributed._calls import call, prepare
 from nybble.distributed._elements import as_tensor
@@ -76,6 +78,13 @@ def all_gather(
     return out
 
 
+def _size_of(group: Any) -> int:
+    if isinstance(group, Communicator):
+        return group.size
+    checked = process_group(group)
+    return torch.distributed.get_world_size() if group is None else int(checked.size())  # as PyTorch 2.10 can trace
+
+
 def all_to_all(
     out: Array,
     t: Array,
@@ -90,7 +99,7 @@ def all_to_all(
 
     Without splits, the rows are shared out evenly. Scales are as in `reduce_scatter`, and types as in `all_gather`.
     """
-    size = group.size if isinstance(group, Communicator) else process_group(group).size()
+    size = _size_of(group)
     counts = _counts("splits", splits, t, size), _counts("out_splits", out_splits, out, size)
     call("all_to_all", t, out, group, (scheme, None, "sum", "float32", None, seed), *counts)
     return out

@@ -27,7 +27,7 @@ _OP = "parallel_cross_entropy"
 
 def _empty_results(logits: Tensor, target: Tensor, ignored: int, smoothing: float, mean: bool) -> tuple[Tensor, Tensor]:
     losses = logits.new_empty(() if mean else target.shape, dtype=torch.float32)
-    return losses, losses.new_empty(2 * target.numel() + mean)
+    return losses, losses.new_empty(2 * target.numel() + int(mean))
 
 
 @operator(_empty_results)

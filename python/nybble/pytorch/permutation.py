@@ -10,7 +10,7 @@ from nybble._arguments import check_size, check_type
 from nybble.errors import ArgumentError, ShapeError
 from nybble.pytorch.functional import routes
 from nybble.pytorch.support.dtypes import check_floating
-from nybble.pytorch.support.operators import check_integers, check_shape, check_values
+from nybble.pytorch.support.operators import check_integers, check_shape, check_values, is_integer
 
 __all__ = [
     "moe_permute",
@@ -46,7 +46,7 @@ def _check_probs(op: str, name: str, probs: Tensor, shape: Sequence[int], device
 def _row_count(num_out_tokens: int | Tensor | None) -> int:
     if num_out_tokens is None:
         return -1
-    if not hasattr(num_out_tokens, "__index__"):
+    if not is_integer(num_out_tokens):
         check_type("num_out_tokens", num_out_tokens, int)
     return int(num_out_tokens)
 

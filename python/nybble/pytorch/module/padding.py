@@ -13,7 +13,7 @@ from nybble.errors import ArgumentError, ShapeError
 from nybble.pytorch.functional import routes
 from nybble.pytorch.runtime.scope import current_scope
 from nybble.pytorch.runtime.tracing import innermost_traced_key, run_while_tracing
-from nybble.pytorch.support.operators import check_values
+from nybble.pytorch.support.operators import check_values, is_integer
 
 Tensor = torch.Tensor
 
@@ -37,7 +37,7 @@ class _Padding(torch.nn.Module):
         """Each expert's rows, without and with padding."""
         check_type("m_splits", m_splits, (list, tuple, Tensor))
         counts = m_splits.tolist() if isinstance(m_splits, Tensor) else list(m_splits)
-        if len(counts) != self.num_gemms or not all(hasattr(count, "__index__") and count >= 0 for count in counts):
+        if len(counts) != self.num_gemms or not all(is_integer(count) and count >= 0 for count in counts):
             raise ArgumentError(
                 f"{type(self).__name__}: m_splits is {counts}, expected {self.num_gemms} counts of rows"
             )

@@ -43,6 +43,13 @@ def _overlap(a: range, b: range) -> range:
     return range(start, max(start, min(a.stop, b.stop)))
 
 
+def _input_record() -> Any:
+    """Only this may have another shape than the padded shard, if shards are uneven. Early releases of FSDP2 lack it."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_api
+
+    return getattr(_fsdp_api, "AllGatherInput", None)
+
+
 class _Weight:
     """One rank's view of a matrix whose rows FSDP2 has shared out."""
 
@@ -91,11 +98,8 @@ class _Weight:
         return message
 
     def before(self, mesh: Any, size: Any, stride: Any, module: Any, policy: Any) -> tuple[tuple[Any], None]:
-        from torch.distributed.fsdp._fully_shard import _fsdp_api
-
-        message = self.unit.message_of(self, policy.param_dtype)
-        # Only a record may have another shape than the padded shard, if shards are uneven.
-        return (_fsdp_api.AllGatherInput(message, dim=0) if hasattr(_fsdp_api, "AllGatherInput") else message,), None
+        message, record = self.unit.message_of(self, policy.param_dtype), _input_record()
+        return (message if record is None else record(message, dim=0),), None
 
     def after(
         self, gathered: Sequence[Tensor], metadata: None, dtype: torch.dtype, *, out: QuantizedTensor | None = None
@@ -153,6 +157,8 @@ def _whole_matrices(module: torch.nn.Module) -> Iterator[str]:
 def _is_sharded_by_rows(parameter: Any) -> bool:
     if not is_dtensor(parameter) or parameter.ndim != 2 or parameter.numel() == 0:
         return False
+    if _input_record() is None and len(parameter) % parameter.device_mesh.shape[-1] != 0:
+        return False
     *replicas, last = parameter.placements
     is_offloaded = parameter.device.type not in (parameter.device_mesh.device_type, "meta")
     return last.is_shard(0) and all(placement.is_replicate() for placement in replicas) and not is_offloaded
@@ -179,7 +185,8 @@ def gather_weights_quantized(model: torch.nn.Module, recipe: Recipe | None = Non
     Call it on all ranks, after `fully_shard` and before the first forward pass. Shards stay in high precision. A
     gathered weight has the values of the whole one quantized in one process, and runs as a `QuantizedTensor` does under
     `quantized_model_init`. Matrices that stay unquantized on the wire are logged: those that are tied, transposed,
-    stacked, offloaded, cut by `parameters_split`, or not sharded by rows alone.
+    stacked, offloaded, cut by `parameters_split`, or not sharded by rows alone. Under PyTorch 2.10, so are those whose
+    rows the ranks cannot share evenly.
 
     Args:
         recipe: The one that the model will run under. By default `Float8CurrentScaling()`.

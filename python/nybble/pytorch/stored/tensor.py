@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -84,15 +85,15 @@ class QuantizedTensor(Tensor):
         """Stands for `scheme` where only a literal can, as among an operator's arguments."""
         return self._store.key
 
-    @property
-    def codes(self) -> Tensor:
-        """The codes and scales of the whole tensor, in one uint8 buffer that is the same on every device."""
-        return self._store.codes
-
-    @property
-    def master(self) -> Tensor | None:
-        """The unquantized copy that updates accumulate in, if there have been any."""
-        return self._store.master
+    # These have no Python frame, which PyTorch 2.10 would try to compile while it reads them.
+    codes: Any = property(
+        operator.attrgetter("_store.codes"),
+        doc="The codes and scales of the whole tensor, in one uint8 buffer that is the same on every device.",
+    )
+    master: Any = property(
+        operator.attrgetter("_store.master"),
+        doc="The unquantized copy that updates accumulate in, or None if there have been none.",
+    )
 
     def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
         """The values that the codes stand for, by default in the nominal dtype. Gradients pass straight through."""
@@ -173,6 +174,8 @@ class QuantizedTensor(Tensor):
         return self._addressable().data_ptr() if self._in_state_dict else super().data_ptr()
 
     def untyped_storage(self) -> torch.UntypedStorage:
+        if torch._guards.TracingContext.try_get() is not None:  # it would take this for an alias of its own codes
+            return super().untyped_storage()
         return (self._addressable() if self._in_state_dict else self.codes).untyped_storage()
 
     def share_memory_(self) -> QuantizedTensor:
@@ -213,8 +216,13 @@ class QuantizedTensor(Tensor):
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        self._snapshot = None
-        result: Tensor = super().__deepcopy__(memo)  # type: ignore[no-untyped-call]
+        """PyTorch copies a tensor that has an address by its storage, so this has none meanwhile."""
+        in_state_dict, self._in_state_dict, self._snapshot = self._in_state_dict, False, None
+        try:
+            result: QuantizedTensor = super().__deepcopy__(memo)  # type: ignore[no-untyped-call]
+        finally:
+            self._in_state_dict = in_state_dict
+        result._in_state_dict = in_state_dict
         return result
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:

@@ -21,6 +21,11 @@ def is_traced(x: torch.Tensor) -> bool:
     return torch.compiler.is_compiling() or dispatch_mode_count() > 0 or x.is_meta
 
 
+def is_integer(value: object) -> bool:
+    """A symbolic size is one too, and PyTorch 2.10 cannot trace `hasattr` on it."""
+    return isinstance(value, int | torch.SymInt) or hasattr(value, "__index__")
+
+
 def operator(shapes: Callable[..., Any], mutates: Sequence[str] = ()) -> Callable[[FunctionT], FunctionT]:
     """For a function of positional arguments, the first a tensor. It records no gradient.
 

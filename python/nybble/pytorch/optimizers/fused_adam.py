@@ -24,7 +24,7 @@ def _most_precise_values(parameter: Tensor) -> Tensor:
     if not isinstance(parameter, QuantizedTensor):
         return parameter.detach().to(torch.float32, copy=True)
     if parameter.master is not None:
-        return parameter.master.to(torch.float32, copy=True)
+        return parameter.master.to(torch.float32, copy=True)  # type: ignore[no-any-return]
     if (initial := parameter._store.initial) is not None and not parameter._store.is_rewritten:
         initial = initial.to(parameter.device, copy=True)
         if torch.equal(parameter._store.initial_codes(initial), parameter.codes):  # not overwritten

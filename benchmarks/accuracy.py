@@ -7,6 +7,7 @@ half calibrates, and its second half is predicted. Models run in bfloat16, which
 import copy
 import logging
 import platform
+import re
 from typing import Annotated, Any
 
 import torch
@@ -27,6 +28,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "calibrated, activations too": {"calibration": True, "activations": True},
     "GPTQ, activations too": {"calibration": True, "gptq": True, "activations": True},
     "nearest, activations too": {"search": False, "activations": True},
+    "search, inputs in mxint8": {"activations": "mxint8"},
 }
 WEIGHTS_ONLY = list(METHODS)[:4]
 ROWS = [
@@ -34,17 +36,18 @@ ROWS = [
     ("fp8_row", "nearest, activations too"),
     *(("nvfp4", method) for method in (*WEIGHTS_ONLY, "calibrated, activations too", "GPTQ, activations too")),
     *(("mxfp4", method) for method in (*WEIGHTS_ONLY, "search, activations too")),
+    *((scheme, "search, inputs in mxint8") for scheme in ("nvfp4", "mxfp4")),
 ]
 
 
-def column(name: str, samples: int, calibration_samples: int, length: int) -> list[str]:
+def column(name: str, rows: list[tuple[str, str]], samples: int, calibration_samples: int, length: int) -> list[str]:
     content, tokenizer = text.reference_manual(), transformers.AutoTokenizer.from_pretrained(name)
     seen = text.windows_of(content[: len(content) // 2], tokenizer, calibration_samples, length)
     unseen = text.windows_of(content[len(content) // 2 :], tokenizer, samples, length)
     original = te.from_pretrained(name, dtype=torch.bfloat16)
     logits = [evaluation.logits_of(original, window) for window in unseen]
     cells = []
-    for scheme, method in ROWS:
+    for scheme, method in rows:
         options = METHODS[method] | ({"calibration": seen} if "calibration" in METHODS[method] else {})
         model = te.quantize_weights(copy.deepcopy(original), scheme, **options)
         scores = evaluation.score(model, unseen, logits.__getitem__)
@@ -58,11 +61,13 @@ def main(
     samples: Annotated[int, typer.Option(help="Windows to predict.")] = 8,
     calibration_samples: int = 16,
     length: Annotated[int, typer.Option(help="Tokens in a window.")] = 256,
+    methods: Annotated[str, typer.Option(help="A regular expression that picks rows.")] = "",
 ) -> None:
     logging.getLogger("nybble").setLevel(logging.ERROR)
     models = models or MODELS
-    columns = [column(name, samples, calibration_samples, length) for name in models]
-    rows = [[*label, *cells] for label, *cells in zip([("bfloat16", ""), *ROWS], *columns, strict=True)]
+    chosen = [row for row in ROWS if re.search(methods, row[1])]
+    columns = [column(name, chosen, samples, calibration_samples, length) for name in models]
+    rows = [[*label, *cells] for label, *cells in zip([("bfloat16", ""), *chosen], *columns, strict=True)]
     title = f"Perplexity (KL divergence) on {samples * (length - 1)} tokens of Python {platform.python_version()}"
     report(title, ["Scheme", "Method", *(name.split("/")[-1] for name in models)], rows)
 

@@ -1,14 +1,13 @@
 """Norms and activations with quantization on bfloat16, against a copy of the same bytes and the unfused pair."""
 
 import argparse
-import ctypes
 import dataclasses
 import itertools
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from timing import Work, label, race, report
+from timing import Work, keep_freed_memory, label, race, report
 
 import nybble
 from nybble import fused
@@ -140,14 +139,6 @@ def compare_norm_backward(pool: Pool, seconds: float) -> str:
     }
     times = race({name: pool.work((1, 1), work) for name, work in works.items()}, seconds, rounds=3)
     return f"{times['add'] / times['ours']:.2f}x {times['pytorch'] / times['ours']:.1f}x ({times['ours'] * 1e6:.0f})"
-
-
-def keep_freed_memory() -> None:
-    """Or else PyTorch would spend most of its time on the page faults of each large result."""
-    m_trim_threshold, m_mmap_max = -1, -4
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(m_trim_threshold, 2**31 - 1)
-        mallopt(m_mmap_max, 0)
 
 
 def main() -> None:

@@ -15,6 +15,7 @@ import nybble.pytorch as te
 SIZES = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 32, "num_key_value_heads": 4}
 CASES = {  # the schemes of the weights and of the inputs
     "mxfp4": ("mxfp4", None),
+    "mxfp4-mxint8": ("mxfp4", "mxint8"),
     "nvfp4": ("nvfp4", None),
     "nvfp4-w4a4": ("nvfp4", "nvfp4"),
     "fp8_row": ("fp8_row", None),

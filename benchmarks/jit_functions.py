@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from fused import Pool, keep_freed_memory
-from timing import label, race, report
+from fused import Pool
+from timing import keep_freed_memory, label, race, report
 
 import nybble
 from nybble import jit

@@ -1,5 +1,6 @@
 """Interleaved timing, so that every contender sees the same machine."""
 
+import ctypes
 import re
 import statistics
 import subprocess
@@ -29,6 +30,14 @@ def race(contenders: Mapping[Key, Work], seconds: float = 0.25, rounds: int = 7)
                 calls += 1
             times[name].append(elapsed / calls)
     return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def keep_freed_memory() -> None:
+    """Or else PyTorch would spend most of its time on the page faults of each large result."""
+    m_trim_threshold, m_mmap_max = -1, -4
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(m_trim_threshold, 2**31 - 1)
+        mallopt(m_mmap_max, 0)
 
 
 def in_new_process(imports: str, work: str = "") -> tuple[float, float]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 import torch
-from fused import keep_freed_memory
+from timing import keep_freed_memory
 
 from surveyed import modules, operations, programs
 from surveyed.feature import Feature, Program

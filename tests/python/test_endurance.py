@@ -37,7 +37,7 @@ def holdings():
 def training_steps(chosen, stores_quantized):
     """With recompute, experts, new token counts, and passes that no backward follows."""
     with te.quantized_model_init(stores_quantized, chosen):
-        block = te.TransformerLayer(32, 64, 2, device="cpu")
+        block = te.TransformerLayer(32, 64, 2, fuse_qkv_params=True, device="cpu")
         experts = te.GroupedLinear(2, 32, 32, device="cpu")
     converted = te.convert(torch.nn.Sequential(torch.nn.Linear(32, 32)))
     parameters = [*block.parameters(), *experts.parameters(), *converted.parameters()]

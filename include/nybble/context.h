@@ -21,8 +21,8 @@ struct NYBBLE_API Context {
   [[nodiscard]] Tensor empty(const Shape& shape, DType dtype) const;
 };
 
-/// Host memory on huge pages. It keeps up to 256 MiB of freed blocks, because the page faults of a fresh block cost
-/// several times more than filling it.
+/// Host memory on huge pages. It keeps freed blocks, because the page faults of a fresh block cost several times more
+/// than filling it: 256 MiB of them or, for work that repeats, up to the most that was ever in use.
 NYBBLE_API std::pmr::memory_resource* default_allocator();
 
 }  // namespace nybble

@@ -20,7 +20,8 @@ constexpr std::size_t kSmallestCached = SIZE_MAX;  // AddressSanitizer guards on
 constexpr std::size_t kSmallestCached = std::size_t{128} << 10;  // malloc itself reuses anything smaller
 #endif
 constexpr std::size_t kHugePage = std::size_t{2} << 20;
-constexpr std::size_t kCacheLimit = std::size_t{256} << 20;
+constexpr std::size_t kFirstLimit = std::size_t{256} << 20;
+constexpr std::size_t kMostBlocks = 4096;
 
 /// Names the size, and needs no memory to do so.
 class OutOfMemory final : public std::bad_alloc {
@@ -38,6 +39,8 @@ class OutOfMemory final : public std::bad_alloc {
 std::size_t size_class(std::size_t bytes) {
   return round_up(static_cast<Index>(bytes), static_cast<Index>(std::bit_floor(bytes) / 8));
 }
+
+std::size_t class_index(std::size_t size) { return std::bit_width(size) * 8 + size / (std::bit_floor(size) / 8) % 8; }
 
 /// Null if the system has no such block.
 void* map_block(std::size_t bytes) {
@@ -61,9 +64,11 @@ void* map_block(std::size_t bytes) {
   return block;
 }
 
+/// A training step frees more than the first limit, and asks for it all again. So the limit grows by each block that
+/// was dropped too soon, up to the most that was ever in use.
 class CachingAllocator final : public std::pmr::memory_resource {
  public:
-  CachingAllocator() { oldest_first_.reserve(kCacheLimit / kSmallestCached + 1); }  // so freeing never allocates
+  CachingAllocator() { oldest_first_.reserve(kMostBlocks + 1); }  // so freeing never allocates
 
   std::mutex mutex;
 
@@ -89,17 +94,32 @@ class CachingAllocator final : public std::pmr::memory_resource {
       return ::operator new(bytes, std::align_val_t{alignment}, std::nothrow);
     }
     bytes = size_class(bytes);
-    {
-      const std::scoped_lock lock(mutex);
-      const auto found = std::ranges::find(oldest_first_.rbegin(), oldest_first_.rend(), bytes, &FreeBlock::bytes);
-      if (found != oldest_first_.rend()) {
-        void* data = found->data;
-        oldest_first_.erase(std::next(found).base());
-        cached_bytes_ -= bytes;
-        return data;
+    if (bytes > kFirstLimit) {
+      return map_block(bytes);
+    }
+    const std::scoped_lock lock(mutex);
+    void* data = take_cached(bytes);
+    if (data == nullptr) {
+      data = map_block(bytes);
+      if (std::size_t& dropped = dropped_[class_index(bytes)]; dropped != 0) {
+        --dropped;
+        limit_ = std::max(std::min(limit_ + bytes, most_used_bytes_), kFirstLimit);
       }
     }
-    return map_block(bytes);
+    used_bytes_ += data != nullptr ? bytes : 0;
+    most_used_bytes_ = std::max(most_used_bytes_, used_bytes_);
+    return data;
+  }
+
+  void* take_cached(std::size_t bytes) {
+    const auto found = std::ranges::find(oldest_first_.rbegin(), oldest_first_.rend(), bytes, &FreeBlock::bytes);
+    if (found == oldest_first_.rend()) {
+      return nullptr;
+    }
+    void* data = found->data;
+    oldest_first_.erase(std::next(found).base());
+    cached_bytes_ -= bytes;
+    return data;
   }
 
   void do_deallocate(void* data, std::size_t bytes, std::size_t alignment) override {
@@ -108,21 +128,26 @@ class CachingAllocator final : public std::pmr::memory_resource {
       return;
     }
     bytes = size_class(bytes);
-    if (bytes > kCacheLimit) {
+    if (bytes > kFirstLimit) {
       munmap(data, bytes);
       return;
     }
     const std::scoped_lock lock(mutex);
     oldest_first_.push_back({data, bytes});
+    used_bytes_ -= bytes;
     cached_bytes_ += bytes;
-    trim_to(kCacheLimit);
+    if (cached_bytes_ > kFirstLimit && limit_ > kFirstLimit) {
+      madvise(data, bytes, MADV_FREE);  // the system may take these pages back whenever it runs short
+    }
+    trim_to(limit_);
   }
 
   void trim_to(std::size_t limit) {
     auto kept = oldest_first_.begin();
-    for (; cached_bytes_ > limit; ++kept) {
+    for (; cached_bytes_ > limit || oldest_first_.end() - kept > Index{kMostBlocks}; ++kept) {
       munmap(kept->data, kept->bytes);
       cached_bytes_ -= kept->bytes;
+      ++dropped_[class_index(kept->bytes)];
     }
     oldest_first_.erase(oldest_first_.begin(), kept);
   }
@@ -130,7 +155,11 @@ class CachingAllocator final : public std::pmr::memory_resource {
   [[nodiscard]] bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
 
   std::vector<FreeBlock> oldest_first_;
+  std::array<std::size_t, std::size_t{8} * 65> dropped_{};  // by size class
   std::size_t cached_bytes_ = 0;
+  std::size_t used_bytes_ = 0;
+  std::size_t most_used_bytes_ = 0;
+  std::size_t limit_ = kFirstLimit;
 };
 
 }  // namespace

@@ -47,6 +47,7 @@ def main() -> None:
     parser.add_argument("recipes", nargs="*", default=list(RECIPES))
     for name, default in {"layers": 12, "vocabulary": 32000, "batch": 4, "length": 512, "rounds": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--head", action="store_true", help="quantize the output head too")
     parser.add_argument("--free", action="store_true", help="let glibc return large blocks, as it does by default")
     parser.add_argument("--plot", type=Path, help="draw the speeds")
     options = parser.parse_args()
@@ -62,7 +63,7 @@ def main() -> None:
         vocab_size=options.vocabulary,
     )
     plain = transformers.LlamaForCausalLM(config).bfloat16()
-    converted = te.convert(copy.deepcopy(plain))
+    converted = te.convert(copy.deepcopy(plain), include=["lm_head"] if options.head else [])
     tokens = torch.randint(options.vocabulary, (options.batch, options.length))
     times = race(
         {"bfloat16": functools.partial(step, plain, tokens, None)}

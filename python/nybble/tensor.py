@@ -101,12 +101,24 @@ class QuantizedTensor:
         """The values, computed in float32 and rounded to `dtype`. A Hadamard transform is undone."""
         return _core.dequantize(self, dtype_name("dtype", dtype))
 
+    def __reduce__(self) -> tuple[type[QuantizedTensor], tuple[Any, ...]]:
+        apart = with_parts_apart(self)
+        return QuantizedTensor, tuple(getattr(apart, field.name) for field in dataclasses.fields(self))
+
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise ArgumentTypeError("a QuantizedTensor is no array: use its dequantize(), or its data for the codes")
 
     def __repr__(self) -> str:
         name = str(self.scheme)
         return f"QuantizedTensor(shape={self.shape}, scheme={name!r}, axis={self.axis!r}, dtype={self.dtype!r})"
+
+
+def with_parts_apart(q: QuantizedTensor) -> QuantizedTensor:
+    """On a GPU the quantizer's results are views of one buffer, which `torch.save` and safetensors refuse."""
+    parts = {name: part for name in ("data", "scales", "stored_global") if (part := getattr(q, name)) is not None}
+    if not hasattr(q.data, "untyped_storage") or q.data.untyped_storage() is not q.scales.untyped_storage():
+        return q
+    return dataclasses.replace(q, **{name: part.clone() for name, part in parts.items()})
 
 
 def _contiguous(part: Array) -> Array:

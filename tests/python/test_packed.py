@@ -115,7 +115,7 @@ def test_the_backward_pass_keeps_only_the_packed_weight():
         y = layer(x)
     y.sum().backward()
 
-    assert {t.data_ptr() for t in saved} == {q.data.data_ptr(), q.scales.data_ptr(), q.stored_global.data_ptr()}
+    assert {t.data_ptr() for t in saved} == {t.data_ptr() for t in layer.buffers()}
     assert_close([y, x.grad], [nybble.linear(nybble.quantize(x, "nvfp4"), q), q.dequantize().sum(0).expand_as(x)])
 
 

@@ -276,3 +276,12 @@ def test_the_amax_after_a_hadamard_transform_can_come_from_small_values(target, 
 def test_a_scheme_prints_as_the_nearest_name_and_what_differs():
     assert [str(nybble.scheme(name)) for name in nybble.SCHEMES] == list(nybble.SCHEMES)
     assert str(nybble.scheme("nvfp4", hadamard=True)) == "nvfp4 with hadamard=True"
+
+
+@pytest.mark.parametrize("scheme", ["fp8_row", "nvfp4"])
+def test_torch_saves_it_on_any_device(tmp_path, scheme):
+    q = nybble.quantize(torch.randn(4, 32), scheme)
+
+    torch.save(q, tmp_path / "q.pt")
+
+    assert torch.equal(torch.load(tmp_path / "q.pt", weights_only=False).dequantize(), q.dequantize())

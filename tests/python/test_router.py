@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from conftest import chosen_gpu
 from support import DTYPES, threads
 
 from nybble.errors import ArgumentError, ShapeError
@@ -14,6 +15,12 @@ FUNCTIONS = {
     "sigmoid": lambda x: 1 / (1 + math.exp(-x)),
     "sqrtsoftplus": lambda x: math.sqrt(math.log1p(math.exp(x))),
 }
+
+
+@pytest.fixture(autouse=True)
+def _not_on_an_emulator(request):
+    if (gpu := chosen_gpu(request.config)) and gpu.is_emulated:
+        pytest.skip("a GPU takes PyTorch's topk, and an emulated one has tensors that PyTorch sees on the CPU")
 
 
 def best(values, count, among=None):

@@ -43,7 +43,7 @@ from nybble.pytorch.module.grouped_linear import GroupedLinear
 from nybble.pytorch.module.linear import Linear
 from nybble.pytorch.runtime.state_dict import QuantizingModule
 from nybble.schemes import Scheme
-from nybble.tensor import QuantizedTensor
+from nybble.tensor import QuantizedTensor, with_parts_apart
 
 Tensor = torch.Tensor
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -283,9 +283,10 @@ def _check_fit(module: nn.Module, weights: dict[str, PackedWeight]) -> None:
 
 
 def pack(module: ModuleT, **weights: PackedWeight | QuantizedTensor) -> ModuleT:
-    """Replaces the weights of one layer by codes and scales, in place and with no copy, and returns the layer.
+    """Replaces the weights of one layer by codes and scales, in place, and returns the layer.
 
-    The weights are then frozen, but gradients reach the input and the bias.
+    They are copied only if they are views of one buffer, as on a GPU. The weights are then frozen, but gradients
+    reach the input and the bias.
 
     Args:
         module: An `nn.Linear` or `nn.Embedding`, one of nybble's linear layers, or Hugging Face's `Conv1D`, router or
@@ -317,7 +318,7 @@ def pack(module: ModuleT, **weights: PackedWeight | QuantizedTensor) -> ModuleT:
         q = weight.values
         about = Description(q.scheme, tuple(q.shape), q.global_form, weight.activations, weight.input_form)
         layout[name] = about.key(), tuple(f"{name}_{part}" for part in PARTS)
-        for part, tensor in weight.parts().items():
+        for part, tensor in dataclasses.replace(weight, values=with_parts_apart(q)).parts().items():
             module.register_buffer(f"{name}_{part}", tensor)
     if stand_in is Operand:
         vars(module)["weight"].key = layout["weight"][0]

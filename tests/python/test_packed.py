@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 import nybble
 import nybble.pytorch as te
 from nybble.pytorch.models.packed import join_gate, matrices, round_inputs, split_gate
+from nybble.tensor import with_parts_apart
 
 SIZES = {"hidden_size": 64, "intermediate_size": 48, "num_local_experts": 4, "experts_implementation": "eager"}
 LAYERS = {
@@ -106,7 +107,7 @@ def test_conversions_and_copies_keep_codes_and_scales(scheme):
 
 
 def test_the_backward_pass_keeps_only_the_packed_weight():
-    q = nybble.quantize(torch.randn(40, 64), "nvfp4")
+    q = with_parts_apart(nybble.quantize(torch.randn(40, 64), "nvfp4"))
     layer = te.pack(nn.Linear(64, 40, bias=False), weight=te.PackedWeight(q, nybble.scheme("nvfp4")))
     x = torch.randn(2, 5, 64, requires_grad=True)
     saved = []
@@ -115,7 +116,7 @@ def test_the_backward_pass_keeps_only_the_packed_weight():
         y = layer(x)
     y.sum().backward()
 
-    assert {t.data_ptr() for t in saved} == {t.data_ptr() for t in layer.buffers()}
+    assert {t.data_ptr() for t in saved} == {q.data.data_ptr(), q.scales.data_ptr(), q.stored_global.data_ptr()}
     assert_close([y, x.grad], [nybble.linear(nybble.quantize(x, "nvfp4"), q), q.dequantize().sum(0).expand_as(x)])
 
 
@@ -174,7 +175,7 @@ def test_torch_autocast_chooses_the_output_type():
 
 def test_a_converted_layer_can_be_packed():
     layer = te.convert(nn.Linear(64, 40))
-    q = nybble.quantize(layer.weight, "mxfp4")
+    q = with_parts_apart(nybble.quantize(layer.weight, "mxfp4"))
 
     te.pack(layer, weight=q)
 

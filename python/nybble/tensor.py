@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from nybble import _core, schemes
@@ -82,8 +82,7 @@ class QuantizedTensor:
         """The same PyTorch codes and scales on another device."""
         if not hasattr(self.data, "to"):
             raise ArgumentTypeError("to: the parts are NumPy arrays, expected PyTorch tensors")
-        parts = {name: getattr(self, name) for name in ("data", "scales", "stored_global")}
-        return dataclasses.replace(self, **{name: x.to(device=device) for name, x in parts.items() if x is not None})
+        return _map_parts(self, lambda part: part.to(device=device))
 
     @property
     def nbytes(self) -> int:
@@ -113,12 +112,16 @@ class QuantizedTensor:
         return f"QuantizedTensor(shape={self.shape}, scheme={name!r}, axis={self.axis!r}, dtype={self.dtype!r})"
 
 
+def _map_parts(q: QuantizedTensor, change: Callable[[Array], Array]) -> QuantizedTensor:
+    parts = {name: getattr(q, name) for name in ("data", "scales", "stored_global")}
+    return dataclasses.replace(q, **{name: change(part) for name, part in parts.items() if part is not None})
+
+
 def with_parts_apart(q: QuantizedTensor) -> QuantizedTensor:
     """On a GPU the quantizer's results are views of one buffer, which `torch.save` and safetensors refuse."""
-    parts = {name: part for name in ("data", "scales", "stored_global") if (part := getattr(q, name)) is not None}
     if not hasattr(q.data, "untyped_storage") or q.data.untyped_storage() is not q.scales.untyped_storage():
         return q
-    return dataclasses.replace(q, **{name: part.clone() for name, part in parts.items()})
+    return _map_parts(q, lambda part: part.clone())
 
 
 def _contiguous(part: Array) -> Array:
